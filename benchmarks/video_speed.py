@@ -16,7 +16,9 @@ import time
 import traceback
 import warnings
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import cv2
 import numpy as np
@@ -25,8 +27,8 @@ import transformers as tf
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import salicache
+from salicache import packing, signals
 from salicache.adapters import adapter_for
-from salicache.signals import measure
 
 # "keep-all" goes through the hook and drops nothing, which sets pruning's gain apart from that of the quicker pooling.
 VARIANTS = ("unpruned", "default", "compact", "near-lossless", "keep-all")
@@ -113,6 +115,10 @@ class Bench:
         return adapter.encode(clip, plan.encoded_frames)
 
 
+without_a_graph = patch.object(signals, "_BUILT_IN", {})
+without_triton = patch.object(packing._kernel, "usable", False)
+
+
 def first_token(bench):
     results = {}
     for index, path in enumerate(bench.clips):
@@ -133,11 +139,12 @@ def stages(bench):
     features, host_pixels = bench.encode(plan), bench.pixels.cpu()
     names = [name for name, _ in salicache.Options().signals]
     jobs = {
-        "signals": lambda: measure(bench.pixels, bench.geometry, names),
+        "signals": lambda: signals.measure(bench.pixels, bench.geometry, names),
         "signals_and_plan": bench.plan,
         "selection": lambda: salicache.select_tokens(features, plan),
         "signals_plan_and_selection": lambda: salicache.select_tokens(features, bench.plan()),
     }
+    jobs["the_same_without_a_graph"] = without_a_graph(jobs["signals_plan_and_selection"])
     slower = {
         "vision_tower": lambda: bench.encode(plan),
         "stock_vision_tower": lambda: bench.model.model.get_video_features(bench.pixels[None]),
@@ -157,7 +164,20 @@ def gpu_against_cpu(bench):
         chosen = torch.nn.functional.normalize(selection.features.to(ours) - ours.mean(0), dim=-1)
         return float((directions @ chosen.T).amax(1).mean())
 
+    def unpacking_difference(bits):
+        states = torch.randn(2, 2, 4, 333, 128, device=bench.device, dtype=torch.bfloat16)
+        block, fused, plain = packing.pack(states, bits), torch.zeros_like(states), torch.zeros_like(states)
+        packing.unpack(block, fused)
+        packing.unpack_in_torch(block, plain)
+        return float((fused - plain).abs().max() / states.abs().max())
+
+    backwards = bench.pixels.flip(0)
     return {
+        "graph_gives_the_same": np.array_equal(
+            bench.plan(backwards).weights, without_a_graph(bench.plan)(backwards).weights
+        ),
+        "largest_unpacking_difference": max(map(unpacking_difference, (8, 6, 4))),
+        "triton_ran": bench.on_gpu and packing._kernel.usable,
         "same_frames": plan.encoded_frames == host_plan.encoded_frames,
         "largest_quota_difference": int(np.abs(np.subtract(plan.quotas, host_plan.quotas)).max()),
         "mean_weight_difference": float(np.abs(plan.weights / host_plan.weights - 1).mean()),
@@ -220,11 +240,13 @@ class _Clock:
 
 def decoding(bench):
     """With FlashAttention as SDPA's only kernel, which also shows that pruning needs no mask."""
-    gaps = {name: [] for name in VARIANTS}
+    jobs = {name: partial(bench.generate, name) for name in VARIANTS[:4]}
+    jobs["near-lossless without Triton"] = without_triton(lambda **more: bench.generate("near-lossless", **more))
+    gaps = {name: [] for name in jobs}
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        for name in VARIANTS * 2:
+        for name in [*jobs] * 2:
             clock = _Clock()
-            bench.generate(name, tokens=ANSWER_TOKENS, streamer=clock)
+            jobs[name](tokens=ANSWER_TOKENS, streamer=clock)
             gaps[name].extend(np.diff(clock.times[2:]))
     return {name: {"tokens_per_s": 1 / statistics.median(seconds)} for name, seconds in gaps.items()}
 

@@ -4,6 +4,7 @@ A key channel has one range for each group of tokens, and a value has one for ea
 has its outliers (Liu et al., KIVI, 2024).
 """
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -57,10 +58,14 @@ def pack(states: Tensor, bits: int) -> Block:
 
 def unpack(block: Block, out: Tensor) -> None:
     """Write the states into `out`, (2, batch, heads, tokens, head_dim)."""
-    codes = block.codes
     if block.bits == 16:
-        out.copy_(codes)
-        return
+        out.copy_(block.codes)
+    elif not (out.is_cuda and not block.ranges[0].requires_grad and _kernel.ran(block, out)):
+        unpack_in_torch(block, out)
+
+
+def unpack_in_torch(block: Block, out: Tensor) -> None:
+    codes = block.codes
     if block.bits == 6:
         low, high = codes.split(out.shape[-1] // 2, -1)
         codes = torch.add(_spread(low, 4), _spread(high, 2), alpha=16)
@@ -70,6 +75,26 @@ def unpack(block: Block, out: Tensor) -> None:
     for levels, ranges, target in zip(codes.unflatten(3, key_groups(block.tokens)), block.ranges, out, strict=True):
         offset, step = ranges.to(exact)
         target.copy_(torch.addcmul(offset, levels, step).flatten(2, 3)[:, :, : block.tokens])
+
+
+class _Kernel:
+    """Triton is missing on some platforms, and needs a C compiler on the rest. One failure turns it off."""
+
+    usable = True
+
+    def ran(self, block: Block, out: Tensor) -> bool:
+        if self.usable:
+            try:
+                from salicache import unpack_kernel
+
+                unpack_kernel.unpack(block.codes, block.ranges[0], block.ranges[1], block.bits, out)
+            except Exception as error:
+                self.usable = False
+                warnings.warn(f"The packed cache decodes more slowly, since Triton failed: {error}", stacklevel=1)
+        return self.usable
+
+
+_kernel = _Kernel()
 
 
 def _quantise(states: Tensor, axis: int, bits: int) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import cv2
@@ -22,6 +23,7 @@ SIGNALS: dict[str, tuple[Callable[[Scene], Array], float]] = {
     "change": (flow.change, 0.004),
     "saliency": (saliency.saliency, 0.01),
 }
+_BUILT_IN = dict(SIGNALS)  # these never wait for the device, so a CUDA graph can hold them
 _CPU_CHUNK, _DEVICE_CHUNK = 16, 128  # frames at a time, which bounds memory
 
 
@@ -62,17 +64,19 @@ def rows_on_cpu(pixels: Any, geometry: Geometry, names: Sequence[str]) -> NDArra
 
 
 def rows_on_device(pixels: Any, geometry: Geometry, names: Sequence[str]) -> NDArray[np.float32]:
-    """The same numbers from torch, with one copy to the host at the end."""
+    """The same numbers from torch, with one copy to the host for each chunk of frames."""
     import torch
 
+    from salicache.signals import graphs
     from salicache.tensors import without_autocast
 
-    rows = []
+    rows, work = [], partial(_rows, names=names)
+    key = tuple(names) if all(SIGNALS[name] == _BUILT_IN.get(name) for name in names) else None
     with torch.no_grad(), without_autocast(pixels.device):
         for start in range(0, len(pixels), _DEVICE_CHUNK):
             small = shrink(pixels[max(start - 1, 0) : start + _DEVICE_CHUNK].float(), SIZE)
-            rows.append(_rows(_denormalised(small, geometry), names)[min(start, 1) :])
-    return np.asarray(torch.cat(rows).cpu())
+            rows.append(graphs.run(work, _denormalised(small, geometry), key).numpy()[min(start, 1) :])
+    return np.concatenate(rows)
 
 
 def unpack(rows: NDArray[np.float32], names: Sequence[str]) -> Signals:

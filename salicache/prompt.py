@@ -17,7 +17,7 @@ from salicache.tensors import upload
 
 # Packing sorts a row's tokens by these, highest first. Visual tokens lie between 0 and 1.
 _FIRST, _TEXT, _FORGOTTEN = 3.0, 2.0, -1.0
-_TOWER_FRAMES = 32  # at a time: the tower keeps every layer's output, which is the peak of memory
+_TOWER_FRAMES = 16  # at a time: the tower keeps every layer's output, which is the peak of memory
 
 
 class Pruner:

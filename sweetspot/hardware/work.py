@@ -9,6 +9,10 @@ from sweetspot.hardware.shape import ModelShape
 
 Bound = Literal["memory", "compute", "latency"]
 
+# vLLM prepares a step on the host while the GPU runs the last one, so a GPU that is quicker waits for the rest.
+# Both are round figures from the H200's runs: a step of the 1B shape, and the 8B's share of the bandwidth.
+_HOST_STEP_S, _BANDWIDTH_REACHED = 2.5e-3, 2 / 3
+
 
 class OperatingPoint(NamedTuple):
     """A sliding window bends the curve, so for a model with one the terms are exact only near these lengths."""
@@ -50,17 +54,18 @@ def ideal_seconds(
 ) -> dict[str, tuple[Bound, Cost, float]]:
     """For each kind of work: what bounds it, its amount, and the GPU-seconds that one unit takes at the ceiling.
 
-    Kinds bound by latency have no ceiling; their unit is one occurrence on each GPU.
+    Kinds bound by latency have no ceiling; their unit is one occurrence, or one second, on each GPU.
     """
     work = count_work(shape, at, tensor_parallel)
     byte_s, flop_s = 1 / (gpu.bandwidth_gb_s * 1e9), 1 / gpu.flops_per_s(shape.compute_bytes)
+    reading_s = work.weight_bytes.step_at(1) * byte_s / _BANDWIDTH_REACHED / tensor_parallel
     return {
         "weights": ("memory", work.weight_bytes, byte_s),
         "kv_cache": ("memory", work.kv_bytes, byte_s),
         "prefill": ("compute", work.prefill_flops, flop_s),
         "decode": ("compute", work.decode_flops, flop_s),
         "attention": ("compute", work.attention_flops, 1 / gpu.flops_per_s(max(2, shape.compute_bytes))),
-        "layers": ("latency", Cost(step=shape.layers), tensor_parallel),
-        "cache_hits": ("latency", Cost(cached=1), tensor_parallel),
+        "waiting": ("latency", Cost(step=max(0, _HOST_STEP_S - reading_s)), tensor_parallel),
+        "prompt_tokens": ("latency", Cost(input=1, cached=1), tensor_parallel),
         "requests": ("latency", Cost(fixed=1), tensor_parallel),
     }

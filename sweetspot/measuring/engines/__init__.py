@@ -15,6 +15,7 @@ from pathlib import Path
 
 from sweetspot.errors import InputError
 from sweetspot.measuring.engines.request import Launch
+from sweetspot.measuring.engines.vocabulary import covering_tokenizer
 from sweetspot.measuring.http import get
 
 __all__ = ["EMBEDDED_MODEL", "ENGINES", "RunningEngine", "launch"]
@@ -59,7 +60,8 @@ def launch(
         if Path(model).is_file():
             (scratch / "model").mkdir()
             (scratch / "model/config.json").write_bytes(Path(model).read_bytes())
-            model, random_weights, tokenizer = str(scratch / "model"), True, tokenizer or EMBEDDED_MODEL
+            tokenizer = covering_tokenizer(tokenizer or EMBEDDED_MODEL, Path(model), scratch / "tokenizer")
+            model, random_weights = str(scratch / "model"), True
         request = Launch(model, _free_port(), random_weights, tokenizer, scratch)
         command, served_name = importlib.import_module(f"{__name__}.{engine}").command(request)
         log_path = log_path or scratch / "engine.log"

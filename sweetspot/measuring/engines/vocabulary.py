@@ -1,0 +1,49 @@
+"""A tokenizer that has a word for every token of a model with random weights.
+
+Such a model writes ids that a borrowed tokenizer lacks. Until a token gives some text, vLLM decodes the whole prompt
+again at each step, and the GPU waits: 64 tokens after 12,000 take 128 ms of its API server instead of 5.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+from sweetspot.files import read_json
+
+_COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+
+
+def covering_tokenizer(tokenizer: str, config_path: Path, folder: Path) -> str:
+    """`tokenizer` as it was given, or else `folder`, which then holds a copy with filler words."""
+    config = read_json(config_path)
+    size = config.get("vocab_size") or (config.get("text_config") or {}).get("vocab_size")
+    source = _find(tokenizer) if isinstance(size, int) else None
+    if source is None or not (source / "tokenizer.json").is_file():
+        return tokenizer
+    spec = json.loads((source / "tokenizer.json").read_bytes())
+    words = spec["model"].get("vocab")
+    if not isinstance(words, dict):
+        return tokenizer
+    # Outside the vocabulary, added tokens would be numbered anew after the fillers.
+    words |= {token["content"]: token["id"] for token in spec.get("added_tokens") or ()}
+    missing = range(max(words.values()) + 1, size)
+    if not missing:
+        return tokenizer
+    words |= {f"filler{index}": index for index in missing}
+    folder.mkdir()
+    (folder / "tokenizer.json").write_text(json.dumps(spec))
+    for name in _COMPANIONS:
+        if (source / name).is_file():
+            shutil.copyfile(source / name, folder / name)
+    return str(folder)
+
+
+def _find(tokenizer: str) -> Path | None:
+    if Path(tokenizer).is_dir():
+        return Path(tokenizer)
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(tokenizer, allow_patterns=["tokenizer.json", *_COMPANIONS]))
+    except Exception:  # the engine will fail on it too, and say why
+        return None

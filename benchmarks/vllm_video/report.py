@@ -3,7 +3,8 @@
     python -m benchmarks.vllm_video.report RESULTS.json [CLIP.mp4...]
 
 The quotes need the clips. Their profile is fitted to the run's text requests and their joules a frame come from its
-generated video, so nothing is fitted to a request that is checked. What the run did not finish is left out.
+generated video, so nothing is fitted to a request that is checked. Other quotes use a derived profile and the default
+joules a frame. What the run did not finish is left out.
 """
 
 import argparse
@@ -17,10 +18,12 @@ from benchmarks.vllm_video.load import MODEL, Json, video_request
 from sweetspot import Profile
 from sweetspot.fitting.fit import fit_profile
 from sweetspot.fitting.runs import Cell, Run
+from sweetspot.hardware.derivation import derive_profile
 from sweetspot.measuring.engines import EMBEDDED_MODEL
 from sweetspot.profile_file import save_profile
 
 SIDES = ("stock", "plugin")
+_LANGUAGE_MODEL = Path(__file__).parents[2] / "measurements/models/qwen2-7b.json"
 
 
 def joules(run: Json) -> float:
@@ -62,13 +65,15 @@ def summarise(environment: Json, sections: Json, clips: list[Path]) -> Json:
     if "likeness" in sections:
         report["video_tokens"] = sections["likeness"]
     if profile := text_profile(sections):
-        choices: dict[str, float | None] = {"quotes_with_default_frame_joules": None}
+        choices: dict[str, tuple[Profile, float | None]] = {}
+        if gpu := next((key for key in ("h100", "h200") if key in environment["gpu"].lower()), None):
+            choices["quotes_with_no_measurement"] = derive_profile(_LANGUAGE_MODEL, gpu), None
         if tower := sections.get("tower"):
             frame_joules = (joules(tower) - profile.energy.request(*cell(tower))) / environment["generated_frames"]
             report["calibration"] = {"frame_joules": frame_joules, "profile": profile.provenance}
-            choices["quotes"] = frame_joules
+            choices["quotes"] = profile, frame_joules
         if clips := [clip for clip in clips if clip.stem in done]:
-            report |= {name: quotes(environment, sections, clips, profile, each) for name, each in choices.items()}
+            report |= {name: quotes(environment, sections, clips, *each) for name, each in choices.items()}
     return report
 
 
@@ -90,18 +95,22 @@ def quotes(environment: Json, sections: Json, clips: list[Path], profile: Profil
     return found
 
 
+def build_report(results: Json, clips: list[Path]) -> Json:
+    sections = {name: section for name, section in results["sections"].items() if "error" not in section}
+    report = summarise(results["environment"], sections, clips)
+    if "vary" in sections:
+        shared = {name: section for name, section in sections.items() if name.startswith(("kv/", "text/"))}
+        varied = {name.removeprefix("varied/"): each for name, each in sections.items() if name.startswith("varied/")}
+        report["varied"] = summarise(results["environment"], shared | varied, clips)
+    return report
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("results", type=Path)
     parser.add_argument("clips", type=Path, nargs="*")
     options = parser.parse_args()
-    results = json.loads(options.results.read_text())
-    sections = {name: section for name, section in results["sections"].items() if "error" not in section}
-    report = summarise(results["environment"], sections, options.clips)
-    if "vary" in sections:
-        shared = {name: section for name, section in sections.items() if name.startswith(("kv/", "text/"))}
-        varied = {name.removeprefix("varied/"): each for name, each in sections.items() if name.startswith("varied/")}
-        report["varied"] = summarise(results["environment"], shared | varied, options.clips)
+    report = build_report(json.loads(options.results.read_text()), options.clips)
     print(json.dumps(json.loads(json.dumps(report), parse_float=lambda text: round(float(text), 3)), indent=2))
 
 

@@ -1,8 +1,11 @@
 """Model folders with no weights, for vLLM's `--load-format dummy`."""
 
+import tempfile
 from pathlib import Path
 
 import transformers as tf
+
+from sweetspot.measuring.engines.vocabulary import covering_tokenizer
 
 PLUGIN = {"architectures": ["SaliCacheLlavaOnevision"], "salicache": {"keep": 0.25}}
 _QWEN2 = {"max_position_embeddings": 32768, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
@@ -45,3 +48,6 @@ def write_model(folder: Path, shape: str, tokenizer_name: str) -> None:
         vision_feature_select_strategy="full",
         chat_template=_TEMPLATE,
     ).save_pretrained(folder)
+    with tempfile.TemporaryDirectory() as scratch:
+        filled = covering_tokenizer(str(folder), folder / "config.json", Path(scratch, "tokenizer"))
+        (folder / "tokenizer.json").write_bytes(Path(filled, "tokenizer.json").read_bytes())

@@ -9,9 +9,9 @@ from serving.video.settings import VideoSettings
 
 # Of one pass through the vision tower and projector: twice the weights for each patch, and attention.
 TOWER_FLOPS = {"llava_onevision": 667e9, "llava_next_video": 371e9, "llava_next": 389e9, "smolvlm": 215e9}
-# Of OneVision's tower in vLLM on an H200 (measurements/video/vllm_plugin_h200.json, the generated video). A language
-# model's prefill takes 1.13e-12 there, which is too little for a tower: its matrices are narrow, and its steps unfused.
-JOULES_PER_FLOP = 1.75e-12
+# Of OneVision's tower in vLLM on an H200 (measurements/video/vllm_plugin_h200.json, `varied/tower`). A language model's
+# prefill takes 1.14e-12 there, which is too little for a tower: its matrices are narrow, and its steps unfused.
+JOULES_PER_FLOP = 1.65e-12
 _LEAST_FRAME_TOKENS = 16  # with the plugin, a budget that would leave a frame less than this samples fewer frames
 
 

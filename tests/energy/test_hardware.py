@@ -5,7 +5,7 @@ import pytest
 import transformers
 
 from sweetspot import load_profile, predict
-from sweetspot.hardware.calibration import calibrate
+from sweetspot.hardware.calibration import calibrate, left_out_ratios
 from sweetspot.hardware.config import load_shape
 from sweetspot.hardware.derivation import derive_profile, load_calibration
 from sweetspot.shipped import build, measured_models
@@ -50,6 +50,22 @@ def test_the_shipped_calibration_comes_from_the_measurements():
     for gpu, factors in fresh.energy.items():
         assert factors == pytest.approx(stored.energy[gpu], rel=1e-6)
         assert fresh.time[gpu] == pytest.approx(stored.time[gpu], rel=1e-6)
+
+
+def test_each_model_left_out_of_the_calibration():
+    ratios = left_out_ratios(measured_models(MEASUREMENTS, build(MEASUREMENTS)))
+    errors = {name: np.abs(each - 1).mean() for name, each in ratios.items()}
+    print(*(f"{name} left out: MAPE {error:.1%}" for name, error in errors.items()), sep="\n")
+    assert max(errors["gemma-2-9b@h200-vllm"], errors["llama-3.1-8b@h200-vllm"]) <= 0.10
+    assert max(errors.values()) < load_calibration().relative_error
+
+
+@pytest.mark.parametrize("gpu", ["h100", "h200", "l4"])
+@pytest.mark.parametrize(("layers", "hidden"), [(4, 512), (16, 2048), (80, 8192), (126, 16384)])
+def test_no_derived_model_beats_the_roofline(tmp_path, gpu, layers, hidden):
+    path = config(tmp_path, "llama", num_hidden_layers=layers, hidden_size=hidden, intermediate_size=4 * hidden)
+    phases = figures("roofline", "--model", path, "--gpu", gpu, "--concurrency", "1,32,128")["phases"]
+    assert all(0 < phase["share_of_ceiling"] < 1 for phase in phases)
 
 
 def test_a_model_that_the_calibration_never_saw_is_within_a_tenth():

@@ -7,12 +7,14 @@ from contextlib import suppress
 import numpy as np
 import psutil
 import pytest
+from tokenizers import Tokenizer, models
 
 from sweetspot import Cost, InputError, load_profile, predict
 from sweetspot.fitting import regression
 from sweetspot.fitting.runs import Cell, Run, read_runs_csv
 from sweetspot.measuring import planning
 from sweetspot.measuring.engines import launch
+from sweetspot.measuring.engines.vocabulary import covering_tokenizer
 from tests.energy.helpers import H100_GRID, H200_GRID, MEASUREMENTS, figures, refusal, run
 from tests.energy.stand_ins import IDLE_WATTS, TRUE_COST, gpu, install_nvml
 
@@ -180,6 +182,18 @@ def test_a_killed_launcher_leaves_no_engine(program, tmp_path):
         launcher.kill()
     assert len(children) == 2
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in psutil.wait_procs(children, 5)[1])
+
+
+def test_a_borrowed_tokenizer_gets_a_word_for_every_id_and_encodes_as_before(tmp_path):
+    small = Tokenizer(models.BPE({"a": 0, "b": 1, "ab": 2}, [("a", "b")]))
+    small.add_special_tokens(["<end>"])
+    small.save(str(tmp_path / "tokenizer.json"))
+    (config := tmp_path / "config.json").write_text('{"vocab_size": 9}')
+    filled = Tokenizer.from_file(covering_tokenizer(str(tmp_path), config, tmp_path / "filled") + "/tokenizer.json")
+    assert all(filled.decode([index], skip_special_tokens=False) for index in range(9))
+    assert filled.encode("abba<end>").ids == small.encode("abba<end>").ids == [2, 1, 0, 3]
+    config.write_text('{"vocab_size": 4}')
+    assert covering_tokenizer(str(tmp_path), config, tmp_path / "unused") == str(tmp_path)
 
 
 def children_cpu_s(seen={}):  # noqa: B006 (it must not fall when a child ends)

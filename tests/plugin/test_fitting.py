@@ -60,6 +60,6 @@ def test_no_limit_is_exceeded(videos, pruning, keep, max_tokens, max_joules, max
 
 def test_the_default_price_of_a_frame_is_the_measured_one():
     results = json.loads((Path(__file__).parents[2] / "measurements/video/vllm_plugin_h200.json").read_text())
-    measured = report.summarise(results["environment"], results["sections"], [])["calibration"]["frame_joules"]
+    measured = report.build_report(results, [])["varied"]["calibration"]["frame_joules"]
     clip = Clip([0.0], 384, 384, [0], [None], "")
     assert Costs(VideoSettings(), GEOMETRY).joules(clip, 1) == pytest.approx(measured, rel=0.01)

@@ -17,8 +17,7 @@ def covering_tokenizer(tokenizer: str, config_path: Path, folder: Path) -> str:
     """`tokenizer` as it was given, or else `folder`, which then holds a copy with filler words."""
     config = read_json(config_path)
     size = config.get("vocab_size") or (config.get("text_config") or {}).get("vocab_size")
-    source = _find(tokenizer) if isinstance(size, int) else None
-    if source is None or not (source / "tokenizer.json").is_file():
+    if not isinstance(size, int) or not (source := _find(tokenizer)) or not (source / "tokenizer.json").is_file():
         return tokenizer
     spec = json.loads((source / "tokenizer.json").read_bytes())
     words = spec["model"].get("vocab")

@@ -13,7 +13,7 @@ from sweetspot.hardware.derivation import derive, load_calibration
 from sweetspot.hardware.gpu import load_gpu
 from sweetspot.hardware.roofline import roofline
 from sweetspot.hardware.work import OperatingPoint
-from sweetspot.prediction import MAX_TOKENS
+from sweetspot.prediction import MAX_TOKENS, predict
 from sweetspot.profile_file import load_profile
 
 
@@ -50,7 +50,8 @@ def command(
     result = roofline(shape, sheet, gpus, input_tokens, output_tokens, loads, timing.time)
     if profile:
         described = f"{timing.name} describes {timing.model or 'an unnamed model'} on {timing.gpu or 'an unnamed GPU'}"
-        if max(phase.share_of_ceiling for phase in result.phases) > 1:
+        most = timing.fitted_range.concurrency[1]
+        if any(phase.share_of_ceiling > 1 for phase in result.phases if phase.concurrency <= most):
             raise InputError(
                 f"{described}, and is faster than {shape.name} can be on the {sheet.name}. Choose another."
             )
@@ -60,13 +61,14 @@ def command(
     title = (
         f"{shape.name} on {f'{gpus} × ' if gpus > 1 else ''}{sheet.name}, {input_tokens:,} in and {output_tokens:,} out"
     )
-    print_warnings(timing.warnings)
+    warnings = predict(input_tokens, output_tokens, concurrency=loads, profile=timing).warnings
+    print_warnings(warnings)
     if plot:
         from sweetspot.charts import draw_roofline
 
         draw_roofline(result, f"{title} ({source})", plot)
     if as_json:
-        print_json(asdict(result) | {"profile": timing.name, "source": source, "warnings": timing.warnings})
+        print_json(asdict(result) | {"profile": timing.name, "source": source, "warnings": warnings})
         return
     ceilings = f"{figure(result.peak_tflops, 'TFLOP/s')} and {figure(result.bandwidth_gb_s, 'GB/s')}"
     click.echo(

@@ -61,15 +61,20 @@ def _fit(measured: Sequence[Measured]) -> Calibration:
             own = base if key == reference else groups @ solve_relative(_relative_work(by_gpu[key], resource) @ groups)
             table[key] = dict(zip(kinds, own.tolist(), strict=True))
     sizes = [each.shape.parameters for each in measured]
-    idle = {key: [each.profile.idle_watts for each in by_gpu[key] if each.profile.idle_watts] for key in sorted(by_gpu)}
     return Calibration(
         reference=reference,
         energy=factors["energy"],
         time=factors["time"],
-        idle_watts={key: round(float(np.mean(watts)), 1) if watts else None for key, watts in idle.items()},
+        idle_watts={key: _idle_watts([each.profile for each in by_gpu[key]]) for key in sorted(by_gpu)},
         relative_error=0.0,
         parameters=(min(sizes), max(sizes)),
     )
+
+
+def _idle_watts(profiles: Sequence[Profile]) -> float | None:
+    """The mean of those that were measured, not borrowed."""
+    watts = [each.idle_watts for each in profiles if each.idle_watts and "idle_derived" not in each.warnings]
+    return round(float(np.mean(watts)), 1) if watts else None
 
 
 def _relative_work(measured: Sequence[Measured], resource: str) -> Floats:

@@ -79,7 +79,14 @@ def derive(
 
     unmeasured = _unmeasured(shape, calibration, tensor_parallel)
     other_gpu = key != gpu.key
-    idle_watts = gpu.idle_watts if other_gpu else calibration.idle_watts[key]
+    borrows_idle = not other_gpu and calibration.idle_watts[key] is None
+    idle_watts = gpu.idle_watts if other_gpu else calibration.idle_watts[calibration.reference if borrows_idle else key]
+    codes = {
+        "not_measured": True,
+        "gpu_not_measured": other_gpu,
+        "architecture_not_measured": bool(unmeasured),
+        "idle_derived": borrows_idle,
+    }
     unbacked = ", ".join([*([f"the GPU {gpu.name}"] if other_gpu else []), *unmeasured])
     short_name = re.sub(r"[^\w.-]+", "-", shape.name.rstrip("/").rpartition("/")[2].lower())
     return Profile(
@@ -91,7 +98,7 @@ def derive(
             + (f" No measurement backs: {unbacked}." if unbacked else "")
         ),
         energy=total(calibration.energy[key], _ALL_REDUCE_POWER_SHARE, gpu.power_watts),
-        time=total(calibration.time[key], 1, 1 / tensor_parallel),
+        time=total(_time_factors(calibration, key, other_gpu), 1, 1 / tensor_parallel),
         full_load=_LENGTHS.concurrency[1],
         fitted_range=_trusted_range(shape, at),
         relative_error=calibration.relative_error
@@ -101,7 +108,7 @@ def derive(
         kv_capacity_tokens=kv_capacity_tokens(shape, gpu, tensor_parallel, sum(at)),
         model=shape.name,
         gpu=gpu.name,
-        warnings=("not_measured", *["gpu_not_measured"] * other_gpu, *["architecture_not_measured"] * bool(unmeasured)),
+        warnings=tuple(code for code, applies in codes.items() if applies),
     )
 
 
@@ -110,6 +117,13 @@ def kv_capacity_tokens(shape: ModelShape, gpu: Gpu, gpus: int = 1, length: float
     free_bytes = _USABLE_MEMORY * gpu.memory_gb * 1e9 * gpus - shape.stored_bytes
     token_bytes = shape.kv_bytes_per_token * shape.attended_share(length, length + 1) * max(1, gpus / shape.kv_heads)
     return max(0, int(free_bytes / token_bytes))
+
+
+def _time_factors(calibration: Calibration, key: str, other_gpu: bool) -> dict[str, float]:
+    """On the measured GPUs some arithmetic hides behind the reading of weights, and so takes less time than its joules
+    need at the power limit. A GPU with less arithmetic to spare cannot hide it, so none is assumed to."""
+    time, energy = calibration.time[key], calibration.energy[key]
+    return {kind: max(time[kind], energy[kind]) for kind in time} if other_gpu else time
 
 
 def _all_reduce_seconds(shape: ModelShape, gpu: Gpu, gpus: int) -> Cost:

@@ -14,6 +14,8 @@ from sweetspot.traffic.batching import DEFAULT_MAX_BATCH, SimulatedEngine, Timel
 from sweetspot.traffic.log import RequestLog
 
 _LONG_WAIT_S = 60
+# A rule of thumb: a log that would keep the profile's GPU busy this many times as long is of several, or a faster one.
+_TOO_BUSY = 2
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -63,11 +65,14 @@ def estimate(
     )
     joules = float(each.energy_joules.sum())
     idle = None if load.idle_s is None or profile.idle_watts is None else load.idle_s * profile.idle_watts
+    too_busy = False
+    if method == "overlap" and each.latency_s is not None and load.span_s:
+        too_busy = float((each.latency_s / load.concurrency).sum()) > _TOO_BUSY * load.span_s
     flags = {
         "load_assumed": method == "assumed" and concurrency is None,
         "idle_unknown": idle is None,
         "idle_derived": idle is not None and "idle_derived" in profile.warnings,
-        "overloaded": load.overloaded,
+        "overloaded": load.overloaded or too_busy,
     }
     steps = float((log.output_tokens / load.concurrency).sum())
     return Estimate(

@@ -64,6 +64,12 @@ def test_overlap_and_idle(tmp_path):
     assert (result["energy_joules"], result["idle_joules"]) == pytest.approx((each.sum(), 18 * PROFILE.idle_watts))
 
 
+def test_a_log_that_one_gpu_could_not_have_served_is_warned_of():
+    log = read_request_log(REPLAY / "requests.csv")
+    assert "overloaded" not in estimate(log, PROFILE).warnings
+    assert "overloaded" in estimate(replace(log, start_s=log.start_s / 8, end_s=log.end_s / 8), PROFILE).warnings
+
+
 def test_without_times_idle_is_unknown_not_zero(tmp_path):
     (tmp_path / "log.csv").write_text("input_tokens,output_tokens\n512,256\n512,256\n")
     result = figures("estimate", tmp_path / "log.csv")

@@ -5,9 +5,11 @@ import pytest
 import transformers
 
 from sweetspot import load_profile, predict
+from sweetspot.fitting.runs import read_runs_csv
 from sweetspot.hardware.calibration import calibrate, left_out_ratios
 from sweetspot.hardware.config import load_shape
 from sweetspot.hardware.derivation import derive_profile, load_calibration
+from sweetspot.hardware.gpu import load_gpu
 from sweetspot.shipped import build, measured_models
 from sweetspot.traffic.estimate import estimate
 from sweetspot.traffic.log import RequestLog
@@ -50,6 +52,7 @@ def test_the_shipped_calibration_comes_from_the_measurements():
     for gpu, factors in fresh.energy.items():
         assert factors == pytest.approx(stored.energy[gpu], rel=1e-6)
         assert fresh.time[gpu] == pytest.approx(stored.time[gpu], rel=1e-6)
+    assert fresh.idle_watts == stored.idle_watts
 
 
 def test_each_model_left_out_of_the_calibration():
@@ -66,6 +69,33 @@ def test_no_derived_model_beats_the_roofline(tmp_path, gpu, layers, hidden):
     path = config(tmp_path, "llama", num_hidden_layers=layers, hidden_size=hidden, intermediate_size=4 * hidden)
     phases = figures("roofline", "--model", path, "--gpu", gpu, "--concurrency", "1,32,128")["phases"]
     assert all(0 < phase["share_of_ceiling"] < 1 for phase in phases)
+
+
+@pytest.mark.parametrize("gpu", ["a100", "l40s", "l4", "rtx-4090", "jetson-orin", "jetson-thor"])
+@pytest.mark.parametrize("dtype", ["bf16", "fp8", "int4"])
+def test_an_unmeasured_gpu_stays_within_its_power_limit_and_its_roofline(gpu, dtype):
+    loads = np.array([1, 128, 1000])
+    p = predict([[64], [4096]], 256, concurrency=loads, profile=derive_profile(LLAMA, gpu, weight_dtype=dtype))
+    assert (p.energy_joules * loads / p.latency_s <= load_gpu(gpu).power_watts).all()
+    line = ("roofline", "--model", LLAMA, "--gpu", gpu, "--weight-dtype", dtype, "--in", 64, "--concurrency", 1000)
+    assert all(phase["share_of_ceiling"] < 1 for phase in figures(*line)["phases"])
+
+
+@pytest.mark.parametrize("name", [H200, "llama-3.1-8b@h100-vllm", "gemma-2-9b@h200-vllm", "llama-3.2-1b@h200-vllm"])
+def test_derived_times_are_near_those_of_the_runs_behind_them(name):
+    model, rest = name.split("@")
+    time = derive_profile(MEASUREMENTS / f"models/{model}.json", rest.removesuffix("-vllm")).time
+    runs = [each for path in MEASUREMENTS.glob(f"runs/{name}.*.csv") for each in read_runs_csv(path)]
+    error = np.mean([abs(time.request(*each.cell) * each.requests / each.duration_s - 1) for each in runs])
+    print(f"{name}: MAPE of derived times {error:.0%}, in-sample")
+    assert error < 0.15
+
+
+def test_idle_power_that_is_another_gpus_says_so():
+    log = RequestLog(np.full(2, 64), np.full(2, 64), np.zeros(2), np.array([0.0, 60.0]))
+    borrowed, own = (estimate(log, derive_profile(LLAMA, gpu)) for gpu in ("h100", "h200"))
+    assert borrowed.idle_joules == pytest.approx(own.idle_joules, rel=0.01)
+    assert ("idle_derived" in borrowed.warnings, "idle_derived" in own.warnings) == (True, False)
 
 
 def test_a_model_that_the_calibration_never_saw_is_within_a_tenth():
@@ -170,3 +200,25 @@ def test_roofline(tmp_path):
     assert "compute-bound" in (tmp_path / "roof.svg").read_text()
     assert "faster than" in refusal(*line, "--gpu", "l4")
     assert "of the ceiling" in run(*line).out
+
+
+def test_a_roofline_warns_as_a_prediction_does():
+    beyond = figures(
+        "roofline",
+        "--model",
+        LLAMA,
+        "--gpu",
+        "h200",
+        "--profile",
+        H200,
+        "--in",
+        64,
+        "--out",
+        16,
+        "--concurrency",
+        "1,10000",
+    )
+    assert beyond["warnings"] == ["concurrency_out_of_range"]
+    assert (
+        "exceeds_memory" in figures("roofline", "--model", LLAMA, "--gpu", "l4", "--weight-dtype", "fp32")["warnings"]
+    )

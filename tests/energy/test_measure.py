@@ -196,6 +196,13 @@ def test_a_borrowed_tokenizer_gets_a_word_for_every_id_and_encodes_as_before(tmp
     assert covering_tokenizer(str(tmp_path), config, tmp_path / "unused") == str(tmp_path)
 
 
+def test_a_damaged_tokenizer_is_refused_by_name(tmp_path):
+    (tmp_path / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1\n")
+    (config := tmp_path / "config.json").write_text('{"vocab_size": 9}')
+    with pytest.raises(InputError, match=r"tokenizer\.json, line 1"):
+        covering_tokenizer(str(tmp_path), config, tmp_path / "filled")
+
+
 def children_cpu_s(seen={}):  # noqa: B006 (it must not fall when a child ends)
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):

@@ -19,8 +19,8 @@ def covering_tokenizer(tokenizer: str, config_path: Path, folder: Path) -> str:
     size = config.get("vocab_size") or (config.get("text_config") or {}).get("vocab_size")
     if not isinstance(size, int) or not (source := _find(tokenizer)) or not (source / "tokenizer.json").is_file():
         return tokenizer
-    spec = json.loads((source / "tokenizer.json").read_bytes())
-    words = spec["model"].get("vocab")
+    spec = read_json(source / "tokenizer.json")
+    words = (spec.get("model") or {}).get("vocab")
     if not isinstance(words, dict):
         return tokenizer
     # Outside the vocabulary, added tokens would be numbered anew after the fillers.

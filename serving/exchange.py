@@ -146,6 +146,8 @@ class Exchange:
                 cached_tokens=plan.cached_tokens,
                 deadline_s=order.deadline_s,
                 conversation=plan.conversation,
+                prompts=plan.pricing.prompts,
+                choices=plan.pricing.choices,
             )
             try:
                 slot = await model.scheduler.acquire(job, exclude=unreachable)

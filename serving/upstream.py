@@ -114,7 +114,7 @@ class Upstream:
         ]
         client.wait_at_most(self._patience)
         try:
-            return await self._session.request(
+            response = await self._session.request(
                 client.scope["method"],
                 self._urls.get(path) or URL(self.config.url + path, encoded=True),
                 data=aiohttp.BytesPayload(body) if body else None,
@@ -125,6 +125,13 @@ class Upstream:
             client.wait_at_most(None)
             self._set_health(False, _describe(error))
             raise NeverSent from None
+        except aiohttp.ClientError:
+            self.probe()
+            raise
+        # A replica that fails fast looks idle, and would draw every request until its next check.
+        if response.status >= 500:
+            self.probe()
+        return response
 
     def note_speed(self, output_tokens: float, duration_s: float) -> None:
         if output_tokens > 1 and duration_s > 0:

@@ -17,7 +17,7 @@ class _Replica:
 
     def __init__(self, time: Cost) -> None:
         self.entries: set[Entry] = set()
-        self.urgent = 0
+        self.sequences = self.urgent = 0
         self._time = time
         self._own_s = 0.0
         self._pace()
@@ -33,6 +33,7 @@ class _Replica:
         entry.last_step = self._steps + entry.expected_tokens
         self._last_step = max(self._last_step, entry.last_step)
         self.entries.add(entry)
+        self.sequences += entry.job.sequences
         self.urgent += not entry.can_wait
         self._own_s += entry.token_s
         self._pace()
@@ -40,6 +41,7 @@ class _Replica:
     def remove(self, entry: Entry, now_s: float) -> None:
         self._count_to(now_s)
         self.entries.remove(entry)
+        self.sequences -= entry.job.sequences
         self.urgent -= not entry.can_wait
         self._own_s = self._own_s - entry.token_s if self.entries else 0.0
         self._pace()
@@ -48,7 +50,7 @@ class _Replica:
 
     def _pace(self) -> None:
         """The time a token, with the step as large as one more request would make it."""
-        self.token_s = max(1e-6, self._time.step_at(len(self.entries) + 1) + self._own_s)
+        self.token_s = max(1e-6, self._time.step_at(self.sequences + 1) + self._own_s)
 
     def _count_to(self, now_s: float) -> None:
         if self.entries:
@@ -86,7 +88,7 @@ class Fleet:
         """
         limit_s = (self._settings.target_token_ms or float("inf")) / 1000
         busy = (self._replicas[index] for index in self._busy - self._unhealthy)
-        open_ = (each for each in busy if len(each.entries) < self._settings.max_batch and each.token_s < limit_s)
+        open_ = (each for each in busy if each.sequences < self._settings.max_batch and each.token_s < limit_s)
         spilled = len(self._busy) > 1
         left = ((each.steps_left(now_s), len(each.entries) if spilled else each.urgent) for each in open_)
         return max(left, default=(0.0, 0))
@@ -129,11 +131,11 @@ class Fleet:
         cached = {False: 0, True: entry.job.cached_tokens}
         own_joules = {at_home: self._energy.prefill(entry.job.input_tokens, c) for at_home, c in cached.items()}
         token_s = {at_home: self._token_s(entry, c) for at_home, c in cached.items()}
-        options = []
+        options, most_beside = [], self._settings.max_batch - entry.job.sequences
         for index in indices:
             replica, at_home = self._replicas[index], index == home
             joules = own_joules[at_home] + self._step_joules * max(0.0, tokens - replica.steps_left(now_s))
-            has_room = len(replica.entries) < self._settings.max_batch
+            has_room = replica.sequences <= most_beside
             options.append(Option(index, joules, replica.token_s + token_s[at_home], has_room, at_home))
         if self._settings.target_token_ms is not None:
             return pack(options, self._settings.target_token_ms / 1000)
@@ -141,10 +143,11 @@ class Fleet:
 
     def _token_s(self, entry: Entry, cached_tokens: float) -> float:
         """What the request adds to every token's time, with the pause for its prompt spread over its life."""
-        return (
-            max(0.0, self._time.own(entry.job.input_tokens, entry.expected_tokens, cached_tokens))
-            / entry.expected_tokens
-        )
+        job, tokens = entry.job, entry.expected_tokens
+        input_tokens = job.input_tokens / job.prompts
+        prefill_s = self._time.prefill(input_tokens, cached_tokens)
+        answer_s = self._time.own(input_tokens, tokens, cached_tokens) - prefill_s
+        return max(0.0, job.prompts * prefill_s + job.sequences * answer_s) / tokens
 
 
 def _rough_time(energy: Cost) -> Cost:

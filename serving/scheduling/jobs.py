@@ -10,7 +10,10 @@ class NoReplica(Exception):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Job:
-    """`output_tokens` is the cap, if any; `deadline_s` is how long it may be held; None or 0 is not at all."""
+    """`output_tokens` is the cap, if any; `deadline_s` is how long it may be held; None or 0 is not at all.
+
+    `input_tokens` is the sum over its `prompts`, and each of them is answered `choices` times.
+    """
 
     key: Hashable = None
     input_tokens: float
@@ -18,6 +21,12 @@ class Job:
     cached_tokens: float = 0
     deadline_s: float | None = None
     conversation: Hashable = None
+    prompts: int = 1
+    choices: int = 1
+
+    @property
+    def sequences(self) -> int:
+        return self.prompts * self.choices
 
 
 @dataclass(slots=True, eq=False)

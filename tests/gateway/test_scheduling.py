@@ -8,7 +8,7 @@ import pytest
 from serving.ledger.database import open_database
 from serving.ledger.keys import add_key
 from tests.gateway.chats import conversation
-from tests.gateway.engine import hanging
+from tests.gateway.engine import answering, hanging
 from tests.gateway.harness import until
 
 PROFILE = "llama-3.1-8b@h100-vllm"
@@ -117,3 +117,37 @@ def test_a_conversation_stays_on_its_replica_across_turns_and_cuts(site, tokeniz
     replies = [gateway.chat(conversation(turn)) for turn in range(2, 10)]
     assert "truncation" in replies[-1].energy
     assert (len(first.seen), len(second.seen)) == (1, 9)
+
+
+@pytest.mark.parametrize(
+    ("scheduling", "fields"),
+    [
+        ({"target_token_ms": 1000, "max_batch": 128}, {"prompt": "Hi", "n": 64}),
+        ({"target_token_ms": 1000, "max_batch": 128}, {"prompt": ["Hi"] * 64}),
+        ({"target_token_ms": 12}, {"prompt": "word " * 2000, "n": 32}),
+    ],
+)
+def test_packing_counts_every_answer_of_a_request(site, scheduling, fields):
+    engines = site.engine(), site.engine()
+    gateway = site.gateway(*engines, profile=PROFILE, scheduling=scheduling)
+    for engine in engines:
+        engine.handler = hanging
+    connections = [gateway.open("POST", "/v1/completions", {"max_tokens": 500, **fields}) for _ in range(4)]
+    until(lambda: sum(len(engine.seen) for engine in engines) == len(connections))
+    assert [len(engine.seen) for engine in engines] == [2, 2]
+
+
+async def breaking_off(request):
+    request.transport.close()
+    return await hanging(request)
+
+
+@pytest.mark.parametrize("failure", [answering({"error": {"message": "The engine is dead."}}, 500), breaking_off])
+def test_a_replica_that_fails_a_request_is_checked_at_once(site, failure):
+    first, second = site.engine(), site.engine()
+    upstreams = [{"url": engine.url, "health_interval_s": 600} for engine in (first, second)]
+    gateway = site.gateway(upstreams=upstreams, profile=PROFILE, scheduling={"target_token_ms": 100})
+    first.handler, first.health_status = failure, 503
+    assert gateway.chat().status >= 500
+    until(lambda: gateway.get("/health").json["status"] == "degraded", 5)
+    assert (gateway.chat().status, len(first.seen), len(second.seen)) == (200, 1, 1)

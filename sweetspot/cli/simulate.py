@@ -79,6 +79,9 @@ def command(
     warnings = predict(
         log.input_tokens, log.output_tokens, concurrency=busiest, cached_tokens=log.cached_tokens, profile=profile
     ).warnings
+    # The simulated engines admit only what fits beside the rest, so only a request alone can be too large.
+    if (log.input_tokens + log.output_tokens).max() <= (profile.kv_capacity_tokens or 0):
+        warnings = [code for code in warnings if code != "exceeds_memory"]
     warnings += ["idle_unknown"] * (profile.idle_watts is None) + ["overloaded"] * (outcomes[0].first_token_p95_s > 60)
     warnings += ["idle_derived"] * (
         "idle_derived" in profile.warnings and set_up["idle_watts"] is None

@@ -65,3 +65,14 @@ def test_a_trace_without_times_needs_a_rate(tmp_path):
     (trace := tmp_path / "t.csv").write_text("input_tokens,output_tokens\n5,0\n")
     assert "--rate" in refusal("simulate", trace)
     assert figures("simulate", trace, "--rate", 2, "--replicas", 1000)["requests"] == 1
+
+
+def test_memory_is_exceeded_only_by_a_request_that_cannot_fit_alone(tmp_path):
+    def warnings(long_tokens):
+        rows = f"0,{long_tokens},100\n" + "0,10,100\n" * 100
+        (trace := tmp_path / "t.csv").write_text("start_s,input_tokens,output_tokens\n" + rows)
+        return figures("simulate", trace, "--profile", H200)["warnings"]
+
+    capacity = int(load_profile(H200).kv_capacity_tokens)
+    assert "exceeds_memory" not in warnings(capacity // 10)
+    assert "exceeds_memory" in warnings(capacity)

@@ -1,7 +1,7 @@
 """A tokenizer that has a word for every token of a model with random weights.
 
-Such a model writes ids that a borrowed tokenizer lacks. Until a token gives some text, vLLM decodes the whole prompt
-again at each step, and the GPU waits: 64 tokens after 12,000 take 128 ms of its API server instead of 5.
+Such a model writes ids that a borrowed tokenizer lacks. Until a token gives some text, vLLM 0.26 decodes the whole
+prompt again at each step, and the GPU waits: 64 tokens after 12,000 take `DecodeStream` 128 ms instead of 5.
 """
 
 import json

@@ -72,9 +72,10 @@ def unpack_in_torch(block: Block, out: Tensor) -> None:
     elif block.bits == 4:
         codes = _spread(codes, 4)
     exact = torch.float32 if out.element_size() > 2 else torch.float16
-    for levels, ranges, target in zip(codes.unflatten(3, key_groups(block.tokens)), block.ranges, out, strict=True):
-        offset, step = ranges.to(exact)
-        target.copy_(torch.addcmul(offset, levels, step).flatten(2, 3)[:, :, : block.tokens])
+    # `out` is indexed, since autograd forbids writing to the views that iterating gives.
+    for kind, levels in enumerate(codes.unflatten(3, key_groups(block.tokens))):
+        offset, step = block.ranges[kind].to(exact)
+        out[kind].copy_(torch.addcmul(offset, levels, step).flatten(2, 3)[:, :, : block.tokens])
 
 
 class _Kernel:

@@ -168,6 +168,16 @@ def test_forward_continues_from_its_cache(family):
         cache.crop(-20)
 
 
+def test_forward_continues_from_a_packed_cache_with_gradients_on(family):
+    frozen, inputs = one(family)
+    logits = []
+    for model in (frozen, copy.deepcopy(frozen).requires_grad_(True)):  # as `from_pretrained` leaves it
+        with salicache.pruning(model, preset="near-lossless"):
+            cache = cache_of(model(**inputs, use_cache=True))
+            logits.append(model(input_ids=inputs["input_ids"][:, -2:], past_key_values=cache).logits)
+    torch.testing.assert_close(*logits, atol=0.02, rtol=0.02)
+
+
 def test_beams_and_no_cache(family):
     model, inputs = one(family, clips.still())  # stock transformers 5.16 shuffles LLaVA 1.6's frames among the beams
     beams = {"max_new_tokens": 4, "num_beams": 3, "num_return_sequences": 2}

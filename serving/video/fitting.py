@@ -46,14 +46,16 @@ def captions(clip: Clip, cut: Cut, costs: Costs) -> list[str]:
 
 def fit(planner: Planner, costs: Costs, body: Json, limits: Limits, max_kv_bytes: float | None) -> Plan:
     """Plan a chat that holds `VideoPart`s. They give way first; history is cut only if the smallest do not fit."""
+    if planner.settings.shadow:
+        return _shadowed(planner, costs, body, limits, max_kv_bytes)
     if limits.in_joules:  # the budget may differ from the last turn's, and two budgets share no cache entry
         planner = replace(planner, prefix_cache=False)
-    fitter = _Fitter(planner, costs, body, Limits() if planner.settings.shadow else limits, max_kv_bytes)
+    fitter = _Fitter(planner, costs, body, limits, max_kv_bytes)
     messages: list[Json] = body["messages"]
     cut = None
     most = fitter.budget(messages)
     if not most:
-        smallest = planner.plan(CHAT, {**body, "messages": fitter.cut(messages, 0)}, fitter.limits)
+        smallest = planner.plan(CHAT, {**body, "messages": fitter.cut(messages, 0)}, limits)
         messages, cut = smallest.changes.get("messages") or messages, smallest.truncation
         most = fitter.budget(messages) if cut else 0
     messages = fitter.cut(messages, most)
@@ -63,12 +65,37 @@ def fit(planner: Planner, costs: Costs, body: Json, limits: Limits, max_kv_bytes
         grown = plan.input_tokens - cut.tokens_after
         plan.truncation = cut._replace(tokens_before=cut.tokens_before + grown, tokens_after=plan.input_tokens)
     fitter.check_kv(plan.changes["messages"])
+    plan.video = _report(costs, videos_in(plan.changes["messages"]))
     return plan
+
+
+def _shadowed(planner: Planner, costs: Costs, body: Json, limits: Limits, max_kv_bytes: float | None) -> Plan:
+    """The planner's own shadow cannot shrink a video, so it would report a refusal where the limits refuse nothing."""
+    planner = replace(planner, settings=planner.settings.model_copy(update={"shadow": False}))
+    plan = fit(planner, costs, body, Limits(), None)
+    try:
+        limited = fit(planner, costs, body, limits, max_kv_bytes)
+    except ApiError as error:
+        return replace(plan, shadow=error)
+    changed = limited.truncation or limited.output_limited or limited.video != plan.video
+    return replace(plan, shadow=limited) if changed else plan
+
+
+def _report(costs: Costs, videos: list[VideoPart]) -> Json:
+    return {
+        "pruning": costs.settings.pruning,
+        "videos": len(videos),
+        "frames_before": sum(len(video.clip.timestamps_s) for video in videos),
+        "frames_after": sum(len(video.cut.frames) for video in videos),
+        "tokens_before": sum(costs.whole(video.clip) for video in videos),
+        "tokens_after": sum(video.cut.tokens for video in videos),
+        "tower_joules": sum(video.joules for video in videos),
+    }
 
 
 class _Fitter:
     def __init__(self, planner: Planner, costs: Costs, body: Json, limits: Limits, max_kv_bytes: float | None) -> None:
-        self._planner, self._costs, self._body, self.limits = planner, costs, body, limits
+        self._planner, self._costs, self._body, self._limits = planner, costs, body, limits
         self._max_kv_bytes = max_kv_bytes
 
     def budget(self, messages: list[Json]) -> int:
@@ -109,9 +136,9 @@ class _Fitter:
     def _fits(self, messages: list[Json]) -> bool:
         if self._max_kv_bytes is not None and self._kv_bytes(messages) > self._max_kv_bytes:
             return False
-        if not self.limits.any:
+        if not self._limits.any:
             return True
         plan = self._planner.plan(CHAT, {**self._body, "messages": messages}, Limits())
         wanted = UNBOUNDED if plan.output_cap is None else plan.output_cap
-        gate = Gate(self.limits, plan.pricing, wanted, self._planner.settings.answer_tokens)
+        gate = Gate(self._limits, plan.pricing, wanted, self._planner.settings.answer_tokens)
         return gate.has_room(plan.input_tokens, plan.cached_tokens)

@@ -119,15 +119,6 @@ class Videos:
             plan.changes["mm_processor_kwargs"] = {"salicache": {"keep": costs.keep, "max_tokens": most}}
             plan.changes["media_io_kwargs"] = {"video": {"num_frames": costs.sampled(videos[0].cut.budget)}}
         plan.warnings += self._warnings
-        plan.video = {
-            "pruning": self._settings.pruning,
-            "videos": len(videos),
-            "frames_before": sum(len(video.clip.timestamps_s) for video in videos),
-            "frames_after": sum(len(video.cut.frames) for video in videos),
-            "tokens_before": sum(costs.whole(video.clip) for video in videos),
-            "tokens_after": sum(video.cut.tokens for video in videos),
-            "tower_joules": sum(video.joules for video in videos),
-        }
 
     async def _parts(self, video: VideoPart) -> list[Json]:
         """They keep their price, since the input is counted once more for a key with a budget."""

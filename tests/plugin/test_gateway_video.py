@@ -150,6 +150,19 @@ def test_shadow_mode_leaves_the_video_alone(site, engine):
     assert "shadow" in energy
 
 
+@pytest.mark.parametrize("video", [ONEVISION, PLUGIN])
+@pytest.mark.parametrize("limit", [("max-input-tokens", 300), ("max-joules", 20), ("max-kv-bytes", 300 * TOKEN_BYTES)])
+def test_shadow_mode_reports_what_a_limit_would_do_to_the_video(site, engine, video, limit):
+    name, value = f"x-sweetspot-{limit[0]}", limit[1]
+    real, shadow = (site.gateway(engine, video=video, truncation={"shadow": on}) for on in (False, True))
+    free = quote(real, chat(BUSY))["video"]
+    cut, tried = (quote(gateway, chat(BUSY), {name: str(value)}) for gateway in (real, shadow))
+    assert (tried["video"], tried["shadow"]) == (free, {"video": cut["video"]})
+    refused, served = (gateway.chat(chat(BUSY), {name: "1"}) for gateway in (real, shadow))
+    assert (served.energy["video"], served.energy["shadow"]) == (free, {"error": refused.error})
+    assert "shadow" not in quote(shadow, chat(BUSY), {name: str(value * 100)})
+
+
 def test_a_key_s_budget_counts_the_video(site, engine, tmp_path):
     ledger = str(tmp_path / "ledger.db")
     added = CliRunner().invoke(keys, ["add", "ada", "--budget-joules", "500", "--ledger", ledger, "--json"])

@@ -26,12 +26,13 @@ from serving.models import Model
 from serving.planning import Plan
 from serving.policy.limits import UNBOUNDED
 from serving.upstream import NeverSent, Upstream, log, returned_headers
-from serving.video.parts import has_video
+from serving.video.parts import has_video, hides_video
 from sweetspot import InputError, load_profile
 
 # Planning a body of this size holds the loop for some tens of milliseconds at worst; a larger one goes to a thread.
 _INLINE_BYTES = 32 * 1024
 _PLANNING_THREADS = 4
+_NO_VIDEO = "without video, which the gateway takes at /v1/chat/completions"
 _FREE_ROUTES = ("/tokenize", "/detokenize", "/responses/input_tokens")
 
 
@@ -150,6 +151,8 @@ class Gateway:
         body: Json = {}
         if b"json" in client.headers.get(b"content-type", b"") and data.lstrip().startswith(b"{"):
             body = await self._compute(client, len(data), self._intake.parse, data)
+            if await self._compute(client, len(data), hides_video, body):
+                raise invalid("messages", _NO_VIDEO)
         name = body.get("model") or _query(client).get("model", [None])[-1]
         model = next(iter(self.models.values())) if name is None else self._model(name)
         if "model" in body and model.config.upstream_model not in (None, name):
@@ -188,7 +191,7 @@ class Gateway:
             if route is dialects.CHAT and has_video(body.get("messages")):
                 return model, body
             if route is dialects.RESPONSES and has_video(body.get("input")):
-                raise invalid("input", "without video, which the gateway takes at /v1/chat/completions")
+                raise invalid("input", _NO_VIDEO)
             return ordered(model, route, body, model.planner.plan(route, body, limits_for(client, model.limits)))
 
         def ordered(model: Model, route: Dialect, body: Json, plan: Plan) -> Order:

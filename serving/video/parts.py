@@ -26,6 +26,18 @@ def has_video(messages: Any) -> bool:
     return False
 
 
+def hides_video(body: Any) -> bool:
+    """Whether a message at any depth has one, for a body whose layout the gateway does not know."""
+    pending = [body]
+    while pending:
+        value = pending.pop()
+        if has_video([value]):
+            return True
+        inner = value.values() if type(value) is dict else value
+        pending += [each for each in inner if type(each) in (dict, list)]
+    return False
+
+
 def find_videos(messages: list[Json]) -> list[Place]:
     places = []
     for index, message in enumerate(messages):

@@ -28,6 +28,15 @@ def decoders():
     return [child for child in children if "serving.video.worker" in child.cmdline()]
 
 
+def test_a_relayed_route_takes_no_video_past_the_guards(site, engine):
+    gateway, engine.handler = site.gateway(engine), answering({})
+    assert gateway.post("/v1/chat/completions/batch", {"messages": [chat(mp4(STILL))]}).status == 400
+    assert not engine.seen
+    tools = [{"parameters": {"properties": {"video_url": {"type": "string"}}}}]
+    batch = {"messages": [[{"role": "user", "content": [{"type": "text", "text": "video_url"}]}]], "tools": tools}
+    assert gateway.post("/v1/chat/completions/batch", batch).status == 200
+
+
 def test_a_bad_video_gets_a_400_and_the_next_is_served(site, engine):
     gateway, good = site.gateway(engine), mp4(BUSY)
     bad = [b"", b"not a video", good[: len(good) // 2], "data:video/mp4;base64,@@@@", "data:video/mp4,raw", "data:"]

@@ -62,6 +62,10 @@ def text_profile(sections: Json) -> Profile | None:
 def summarise(environment: Json, sections: Json, clips: list[Path]) -> Json:
     done = [clip for clip in environment["clips"] if all(f"load/{name}/{clip}" in sections for name in SIDES)]
     report = {clip: compare(sections, clip) for clip in done}
+    if alone := {
+        name: joules(run) for name in SIDES if (run := sections.get(f"alone/{name}", {})).get("energy_joules")
+    }:
+        report["joules_per_video_alone"] = alone
     if "likeness" in sections:
         report["video_tokens"] = sections["likeness"]
     if profile := text_profile(sections):
@@ -86,12 +90,16 @@ def quotes(environment: Json, sections: Json, clips: list[Path], profile: Profil
         for name, keep in (("stock", 1), ("plugin", environment["plugin"]["salicache"]["keep"])):
             video = {"model": "llava-onevision-7b", "pruning": "plugin", "keep": keep, "frame_joules": frame_joules}
             gateway = site.gateway(site.engine(), name=MODEL, profile=str(path), tokenizer=EMBEDDED_MODEL, video=video)
-            for clip in clips:
-                run = sections[f"load/{name}/{clip.stem}"]
+            runs = [(f"{name}/{clip.stem}", clip, sections[f"load/{name}/{clip.stem}"]) for clip in clips]
+            if alone := sections.get(f"alone/{name}"):  # of the run's first clip
+                runs += [
+                    (f"{name}/alone", clip, alone) for clip in clips if clip.stem == next(iter(environment["clips"]))
+                ]
+            for label, clip, run in runs:
                 route = f"/v1/energy/quote?concurrency={cell(run).concurrency}"
                 quoted = gateway.post(route, video_request(clip.read_bytes())).json["energy_joules"]
                 error = 100 * (quoted / joules(run) - 1)
-                found[f"{name}/{clip.stem}"] = {"quoted": quoted, "metered": joules(run), "error_percent": error}
+                found[label] = {"quoted": quoted, "metered": joules(run), "error_percent": error}
     return found
 
 

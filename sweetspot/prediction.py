@@ -6,7 +6,9 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 from sweetspot.errors import InputError
-from sweetspot.profile import DEFAULT_PROFILE, Source
+from sweetspot.pacing import CROWDED, checked_pace_ms
+from sweetspot.power import activity_s, low_idle_drop_watts, quiet_share
+from sweetspot.profile import DEFAULT_PROFILE, Profile, Source
 from sweetspot.profile_file import ProfileLike, load_profile
 from sweetspot.uncertainty import Operations, Shape, bounds
 
@@ -44,6 +46,9 @@ class Prediction(Generic[Figure]):
     profile: str
     source: Source
     warnings: list[str]
+    pace_ms: float = 0.0
+    idle_joules: Figure | None = None
+    """With a pace: the request's share of what the GPU draws while it rests, which is not in `energy_joules`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -70,6 +75,7 @@ def predict(
     *,
     concurrency: float | None = None,
     cached_tokens: float = 0,
+    pace_ms: float = 0,
     profile: ProfileLike = DEFAULT_PROFILE,
 ) -> Prediction[float]: ...
 
@@ -81,6 +87,7 @@ def predict(
     *,
     concurrency: "ArrayLike | None" = None,
     cached_tokens: "ArrayLike" = 0,
+    pace_ms: float = 0,
     profile: ProfileLike = DEFAULT_PROFILE,
 ) -> "Prediction[NDArray[np.float64]]": ...
 
@@ -91,11 +98,13 @@ def predict(
     *,
     concurrency: Any = None,
     cached_tokens: Any = 0,
+    pace_ms: float = 0,
     profile: ProfileLike = DEFAULT_PROFILE,
 ) -> Prediction[Any]:
     """Predict the GPU joules of a request; `concurrency` defaults to the profile's full load.
 
-    Lists and arrays are broadcast against each other. Raises `InputError` on bad input.
+    `pace_ms` spaces the decode steps. Lists and arrays are broadcast against each other.
+    Raises `InputError` on bad input.
     """
     profile = load_profile(profile)
     shape = Shape(input_tokens, output_tokens, profile.full_load if concurrency is None else concurrency, cached_tokens)
@@ -104,6 +113,10 @@ def predict(
     prefill, decode = profile.energy.prefill(i, c), profile.energy.decode(i, o, b)
     joules = prefill + decode
     low, high, warnings = bounds(profile, shape, joules, ops)
+    latency_s = None if profile.time is None else profile.time.request(i, o, b, c) * b
+    idle_joules = None
+    if pace_ms != 0 and (pace_ms := checked_pace_ms(pace_ms)):
+        latency_s, idle_joules = _paced(profile, shape, latency_s, pace_ms, ops)
     return Prediction(
         input_tokens=i,
         output_tokens=o,
@@ -117,7 +130,9 @@ def predict(
         prefill_joules=prefill,
         decode_joules=decode,
         alone_joules=profile.energy.request(i, o, 1, c),
-        latency_s=None if profile.time is None else profile.time.request(i, o, b, c) * b,
+        latency_s=latency_s,
+        pace_ms=pace_ms,
+        idle_joules=idle_joules,
         profile=profile.name,
         source=profile.source,
         warnings=warnings,
@@ -158,6 +173,24 @@ def optimum(
         source=best.source,
         warnings=best.warnings if bounded else [*best.warnings, "no_sweet_spot"],
     )
+
+
+def _paced(profile: Profile, shape: Shape, working_s: Any, pace_ms: float, ops: Operations) -> tuple[Any, Any]:
+    """The latency with a rest before every token but the first, and the request's share of the rests' joules."""
+    if profile.time is None:
+        raise InputError(
+            f"The profile {profile.name} has no times, which a pace needs. Fit it to runs with duration_s."
+        )
+    i, o, b, _ = shape
+    kv_used = (i + o) * b / (profile.kv_capacity_tokens or math.inf)
+    gap_s = pace_ms / 1000 * (kv_used < CROWDED)
+    step_s = profile.time.decode(i, o, b) * b / ops.maximum(o, 1)
+    rest_s = ops.maximum(gap_s - step_s, 0.0) * ops.maximum(o - 1, 0)
+    latency_s = working_s + rest_s
+    if profile.idle_watts is None:
+        return latency_s, None
+    quiet_s = latency_s * quiet_share(activity_s(profile.time, *shape) * b / ops.maximum(latency_s, 1e-9))
+    return latency_s, ops.maximum(profile.idle_watts * rest_s - low_idle_drop_watts(profile) * quiet_s, 0.0) / b
 
 
 def _checked(shape: Shape) -> tuple[Shape, Operations]:

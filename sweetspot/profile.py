@@ -50,3 +50,7 @@ class Profile:
     warnings: tuple[str, ...] = ()
     unidentified_terms: tuple[str, ...] = ()
     observations: tuple[Observation, ...] = ()
+    base_watts: float | None = None
+    mixed_excess: float = 0.0
+    low_idle_watts: float | None = None
+    low_idle: bool = False

@@ -13,7 +13,7 @@ from sweetspot.errors import InputError
 from sweetspot.files import read_json, write_text
 from sweetspot.profile import FittedRange, Observation, Profile, Source
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SHIPPED = Path(__file__).with_name("profiles")
 
 ProfileLike = Profile | str | os.PathLike[str]
@@ -96,7 +96,11 @@ def _parse(fields: dict[str, Any]) -> Profile:
     if fields["source"] not in get_args(Source):
         raise InputError(f"source is {fields['source']!r}; it must be one of {', '.join(get_args(Source))}.")
     energy = _cost(fields["energy"], "energy")
-    time, idle, capacity = fields.get("time"), fields.get("idle_watts"), fields.get("kv_capacity_tokens")
+    time = fields.get("time")
+    optional = ("idle_watts", "kv_capacity_tokens", "base_watts", "low_idle_watts")
+    known = {key: _number(fields[key], key) for key in optional if fields.get(key) is not None}
+    if "base_watts" in known and time is None:
+        raise InputError("base_watts needs the terms of time, which are missing.")
     ranges = _typed(fields["fitted_range"], dict, "fitted_range")
     return Profile(
         name=_typed(fields["name"], str, "name"),
@@ -108,8 +112,12 @@ def _parse(fields: dict[str, Any]) -> Profile:
         relative_error=_number(fields["relative_error"], "relative_error"),
         step_relative_error=_number(fields.get("step_relative_error", 0), "step_relative_error"),
         time=None if time is None else _cost(time, "time"),
-        idle_watts=None if idle is None else _number(idle, "idle_watts"),
-        kv_capacity_tokens=None if capacity is None else _number(capacity, "kv_capacity_tokens"),
+        idle_watts=known.get("idle_watts"),
+        kv_capacity_tokens=known.get("kv_capacity_tokens"),
+        base_watts=known.get("base_watts"),
+        mixed_excess=_number(fields.get("mixed_excess", 0), "mixed_excess"),
+        low_idle_watts=known.get("low_idle_watts"),
+        low_idle=_typed(fields.get("low_idle", False), bool, "low_idle"),
         model=_typed(fields.get("model") or "", str, "model") or None,
         gpu=_typed(fields.get("gpu") or "", str, "gpu") or None,
         engine=_typed(fields.get("engine") or "", str, "engine") or None,

@@ -22,6 +22,8 @@ from sweetspot.hardware.derivation import CALIBRATION_PATH, kv_capacity_tokens
 from sweetspot.hardware.gpu import load_gpu
 from sweetspot.profile import DEFAULT_PROFILE, FittedRange, Observation, Profile
 from sweetspot.profile_file import SHIPPED, save_profile
+from sweetspot.traffic.estimate import estimate
+from sweetspot.traffic.log import read_request_log
 
 PAPER_CONCURRENCY = 1000
 _PAPER_LENGTHS = (64, 4096)
@@ -40,6 +42,8 @@ def build(measurements: Path) -> list[Profile]:
     """Every shipped profile."""
     fitted = measured_models(measurements, _measured(measurements / "runs"))
     measured = {each.profile.name: _completed(each, fitted) for each in fitted}
+    for folder in (measurements / "replay").iterdir():
+        measured[folder.name] = _with_mixed_excess(measured[folder.name], folder)
     return [*measured.values(), *_published(measurements / "published", measured[_H100_REFERENCE])]
 
 
@@ -73,6 +77,17 @@ def _completed(measured: Measured, others: Iterable[Measured]) -> Profile:
         provenance=f"{profile.provenance} Idle power was not measured, and is taken from {twin.name}.",
         warnings=(*profile.warnings, "idle_derived"),
     )
+
+
+def _with_mixed_excess(profile: Profile, replay: Path) -> Profile:
+    """A sweep's requests start together and are all alike. A recording of real arrivals shows what that leaves out."""
+    log = read_request_log(replay / "requests.csv")
+    plain, doubled = (estimate(log, replace(profile, mixed_excess=excess)) for excess in (0, 1))
+    assert plain.total_joules and doubled.total_joules and plain.span_s
+    times_s, joules = np.loadtxt(replay / "counter.csv", delimiter=",", skiprows=1).T
+    counted = float(np.diff(np.interp([0, plain.span_s], times_s, joules))[0])
+    excess = (counted - plain.total_joules) / (doubled.total_joules - plain.total_joules)
+    return replace(profile, mixed_excess=round(excess, 3))
 
 
 def _published(folder: Path, reference: Profile) -> Iterator[Profile]:

@@ -133,7 +133,7 @@ async def _holding(
     results = compare_arms({"held": held, "straight": straight}, "held", idle_watts)
     for policy, measured in ((Policy("straight", settings), straight), (Policy("held", settings, deadlines), held)):
         simulated = {policy.name: replay(log, profile, 1, policy, known_lengths=True)}
-        [outcome] = compare(simulated, 1, measured["span_s"], profile.idle_watts)
+        [outcome] = compare(simulated, 1, measured["span_s"], profile)
         results[f"simulated_{policy.name}"] = {
             "span_joules": outcome.total_joules,
             "over_counter": outcome.total_joules and outcome.total_joules / measured["span_joules"],

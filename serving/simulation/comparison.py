@@ -7,7 +7,9 @@ import numpy as np
 
 from serving.scheduling.settings import SchedulingSettings
 from serving.simulation.replay import Policy, Replay
+from sweetspot import Profile
 from sweetspot.traffic.log import RequestLog
+from sweetspot.traffic.pricing import idle_joules
 
 DEFAULT_TARGET_TOKEN_MS = 30.0
 
@@ -37,9 +39,17 @@ def packing(settings: SchedulingSettings) -> SchedulingSettings:
 
 
 def policies(
-    log: RequestLog, settings: SchedulingSettings, replicas: int, deadlines_s: Sequence[float], flex_share: float
+    log: RequestLog,
+    settings: SchedulingSettings,
+    replicas: int,
+    deadlines_s: Sequence[float],
+    flex_share: float,
+    paces_ms: Sequence[float] = (),
 ) -> list[Policy]:
-    """The baseline first. With no `deadlines_s`, those of the log are used, or else the settings' own."""
+    """The baseline first. With no `deadlines_s`, those of the log are used, or else the settings' own.
+
+    With `paces_ms`, holding is compared only if `deadlines_s` asks for it.
+    """
     chosen = [Policy("round robin" if replicas > 1 else "straight through", settings, round_robin=True)]
     prefix = ""
     if replicas > 1:
@@ -47,6 +57,9 @@ def policies(
         settings = packing(settings)
         chosen.append(Policy(f"pack to {settings.target_token_ms:g} ms", settings))
         prefix = "pack, "
+    chosen += [Policy(f"{prefix}pace {pace_ms:g} ms", settings, pace_ms=pace_ms) for pace_ms in paces_ms if pace_ms]
+    if any(paces_ms) and not deadlines_s:
+        return chosen
     flex = np.random.default_rng(0).random(len(log)) < flex_share
     if log.deadline_s is not None and not deadlines_s:
         return [*chosen, Policy(f"{prefix}hold as in the trace", settings, np.where(flex, log.deadline_s, 0.0))]
@@ -56,11 +69,11 @@ def policies(
     return chosen
 
 
-def compare(replays: dict[str, Replay], replicas: int, span_s: float, idle_watts: float | None) -> list[Outcome]:
-    """Idle replicas draw `idle_watts` for the whole span."""
+def compare(replays: dict[str, Replay], replicas: int, span_s: float, profile: Profile) -> list[Outcome]:
+    """Idle replicas draw idle power for the whole span."""
     outcomes, baseline = [], None
     for name, each in replays.items():
-        idle = None if idle_watts is None else idle_watts * max(0.0, replicas * span_s - each.busy_s)
+        idle = idle_joules(profile, each.priced, replicas * span_s)
         counted = each.energy_joules + (idle or 0)
         baseline = baseline or counted
         first, latency, token = (

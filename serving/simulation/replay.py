@@ -13,6 +13,7 @@ from sweetspot import InputError, Profile
 from sweetspot.tables.values import Floats
 from sweetspot.traffic.batching import SimulatedEngine, Timeline
 from sweetspot.traffic.log import RequestLog
+from sweetspot.traffic.pricing import Priced, Served, price
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,14 +25,15 @@ class Policy:
     deadline_s: Floats | None = None
     round_robin: bool = False
     """The baseline: replicas take turns, and the dispatcher is not used."""
+    pace_ms: Floats | float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
 class Replay:
     """Arrays have one element a request. Latencies count from arrival, and so include the time held."""
 
-    energy_joules: float
-    busy_s: float
+    priced: Priced
+    """Summed over the replicas."""
     end_s: float
     replicas_used: int
     concurrency: Floats
@@ -39,6 +41,10 @@ class Replay:
     first_token_s: Floats
     latency_s: Floats
     token_s: Floats
+
+    @property
+    def energy_joules(self) -> float:
+        return self.priced.energy_joules
 
 
 def replay(log: RequestLog, profile: Profile, replicas: int, policy: Policy, known_lengths: bool = False) -> Replay:
@@ -52,7 +58,8 @@ def replay(log: RequestLog, profile: Profile, replicas: int, policy: Policy, kno
         SimulatedEngine(profile.time, timeline, policy.settings.max_batch, profile.kv_capacity_tokens)
         for _ in range(replicas)
     ]
-    site = _Site(engines, None if policy.round_robin else Dispatcher(profile, replicas, policy.settings), log)
+    dispatcher = None if policy.round_robin else Dispatcher(profile, replicas, policy.settings)
+    site = _Site(engines, dispatcher, log, np.broadcast_to(np.divide(policy.pace_ms, 1000), len(log)))
     deadlines = np.zeros(len(log)) if policy.deadline_s is None else policy.deadline_s
     for row, now_s, deadline_s in zip(
         order.tolist(), log.start_s[order].tolist(), deadlines[order].tolist(), strict=True
@@ -63,10 +70,14 @@ def replay(log: RequestLog, profile: Profile, replicas: int, policy: Policy, kno
 
     first_s, end_s, shares = (np.array(each) for each in (timeline.first_token_s, timeline.end_s, timeline.step_share))
     concurrency = np.maximum(1, np.divide(log.output_tokens, shares, out=np.ones(len(log)), where=shares > 0))
-    joules = profile.energy.request(log.input_tokens, log.output_tokens, concurrency, log.cached_tokens)  # type: ignore[arg-type]
+    sent_s, replica_of = log.start_s + site.held_s, np.array(site.replica_of)
+    parts = []
+    for index in np.unique(replica_of):
+        rows, engine = np.flatnonzero(replica_of == index), engines[index]
+        served = Served(concurrency[rows], sent_s[rows], end_s[rows], engine.busy_s + engine.rest_s, engine.rest_s)
+        parts.append(price(log.select(rows), profile, served))
     return Replay(
-        energy_joules=float(np.sum(joules)),
-        busy_s=sum(engine.busy_s for engine in engines),
+        priced=Priced(*np.sum(parts, axis=0).tolist()),
         end_s=float(end_s.max()),
         replicas_used=sum(engine.busy_s > 0 for engine in engines),
         concurrency=concurrency,
@@ -80,10 +91,12 @@ def replay(log: RequestLog, profile: Profile, replicas: int, policy: Policy, kno
 class _Site:
     """The event loop: arrivals, the queue's deadline, and each engine's next ending."""
 
-    def __init__(self, engines: list[SimulatedEngine], dispatcher: Dispatcher | None, log: RequestLog) -> None:
-        self.held_s = [0.0] * len(log)
+    def __init__(
+        self, engines: list[SimulatedEngine], dispatcher: Dispatcher | None, log: RequestLog, pace_s: Floats
+    ) -> None:
+        self.held_s, self.replica_of = [0.0] * len(log), [0] * len(log)
         self._engines, self._dispatcher = engines, dispatcher
-        self._lengths = np.column_stack([log.input_tokens, log.output_tokens, log.cached_tokens]).tolist()
+        self._lengths = np.column_stack([log.input_tokens, log.output_tokens, log.cached_tokens, pace_s]).tolist()
         self._rows: dict[Entry, int] = {}
         self._entries: dict[int, Entry] = {}
         self._endings: list[tuple[float, int]] = []
@@ -95,7 +108,7 @@ class _Site:
             self._start(self._turn, row, now_s)
             self._turn = (self._turn + 1) % len(self._engines)
             return
-        inputs, outputs, cached = self._lengths[row]
+        inputs, outputs, cached, _ = self._lengths[row]
         cap = outputs if known_lengths else None
         job = Job(input_tokens=inputs, output_tokens=cap, cached_tokens=cached, deadline_s=deadline_s)
         entry = self._dispatcher.enter(job, now_s)
@@ -126,6 +139,7 @@ class _Site:
 
     def _start(self, replica: int, row: int, now_s: float) -> None:
         self._advance(replica, now_s)
+        self.replica_of[row] = replica
         self._engines[replica].add(now_s, row, *self._lengths[row])
         self._plan(replica)
 
@@ -135,6 +149,6 @@ class _Site:
                 self._dispatcher.finish(self._entries.pop(row), now_s, self._lengths[row][1])
 
     def _plan(self, replica: int) -> None:
-        self._next_end_s[replica] = end_s = self._engines[replica].next_end_s()
+        self._next_end_s[replica] = end_s = self._engines[replica].next_event_s()
         if end_s < math.inf:
             heapq.heappush(self._endings, (end_s, replica))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from sweetspot.cli.options import Number, profile_options
+from sweetspot.cli.options import Number, idle_watts_option, low_idle_option, pace_option, profile_options, with_idle
 from sweetspot.cli.output import figure, json_option, print_json, print_rows, print_warnings
 from sweetspot.prediction import JOULES_PER_WH, MAX_TOKENS
 from sweetspot.profile import Profile
@@ -20,6 +20,9 @@ _LOADS = {"overlap": "from the log's start and end times", "simulated": "simulat
 @click.command("estimate")
 @click.argument("requests", type=click.Path(path_type=Path))
 @profile_options
+@idle_watts_option
+@low_idle_option
+@pace_option
 @click.option("--concurrency", type=Number(1, MAX_TOKENS), help="Price at this load, whatever the times.")
 @click.option("--max-batch", type=click.IntRange(1), default=DEFAULT_MAX_BATCH, help="The simulated engine's limit.")
 @click.option("--what-if-profile", metavar="NAME_OR_FILE", help="Show the difference with another profile.")
@@ -28,6 +31,9 @@ _LOADS = {"overlap": "from the log's start and end times", "simulated": "simulat
 def command(
     requests: Path,
     profile: Profile,
+    idle_watts: float | None,
+    low_idle: bool,
+    pace_ms: float,
     concurrency: float | None,
     max_batch: int,
     what_if_profile: str | None,
@@ -38,9 +44,10 @@ def command(
 
     REQUESTS has the columns input_tokens and output_tokens, and perhaps cached_tokens, start_s and end_s.
     """
+    profile = with_idle(profile, idle_watts, low_idle)
     other = profile if what_if_profile is None else load_profile(what_if_profile)
     log = read_request_log(requests)
-    result = estimate(log, profile, concurrency, max_batch)
+    result = estimate(log, profile, concurrency, max_batch, pace_ms)
     print_warnings(result.warnings)
     figures = asdict(result)
     if not as_json:
@@ -48,9 +55,9 @@ def command(
     if what_if_profile is not None or what_if_max_input_tokens:
         # A change moves the end times too, so both sides are simulated from the same arrivals.
         arrivals = replace(log, end_s=None) if profile.time and other.time else log
-        before = result if result.load != "overlap" else estimate(arrivals, profile, concurrency, max_batch)
+        before = result if result.load != "overlap" else estimate(arrivals, profile, concurrency, max_batch, pace_ms)
         changed = with_input_limit(arrivals, what_if_max_input_tokens or MAX_TOKENS)
-        after = estimate(changed, other, concurrency, max_batch)
+        after = estimate(changed, other, concurrency, max_batch, pace_ms)
         print_warnings(code for code in after.warnings if code not in result.warnings)
         difference = after.energy_joules - before.energy_joules
         cut = int((changed.input_tokens < log.input_tokens).sum())
@@ -77,7 +84,7 @@ def _print(title: str, result: Estimate) -> None:
         [
             ("range", f"{figure(result.low_joules)} to {figure(result.high_joules, 'J')}"),
             ("per request", figure(result.energy_joules / result.requests, "J")),
-            ("idle between them", figure(result.idle_joules, "J")),
+            ("idle", figure(result.idle_joules, "J")),
             ("with idle", figure(result.total_joules, "J")),
             ("span", figure(result.span_s, "s")),
             ("concurrency", f"{figure(result.mean_concurrency)} a step, {_LOADS[result.load]}"),

@@ -79,6 +79,8 @@ def report(fit: Fit, output: Path | None, as_json: bool, more: dict[str, Any]) -
             | {
                 "worst_cv_percent": fit.worst_cv_percent,
                 "time_cv_mape_percent": fit.time_score and fit.time_score.cv_mape_percent,
+                "ended_cv_mape_percent": fit.ended_score and fit.ended_score.cv_mape_percent,
+                "base_watts": profile.base_watts,
                 "range_percent": 100 * profile.relative_error,
                 "range_coverage": fit.range_coverage,
                 "repeat_spread_percent": fit.repeat_spread_percent,
@@ -96,12 +98,14 @@ def report(fit: Fit, output: Path | None, as_json: bool, more: dict[str, Any]) -
         ([_FORM_LABELS[form], f"{s.mape_percent:.2f}%", f"{s.cv_mape_percent:.2f}%"] for form, s in fit.scores.items()),
     )
     click.echo()
-    time, spread = fit.time_score, fit.repeat_spread_percent
+    time, ended, spread = fit.time_score, fit.ended_score, fit.repeat_spread_percent
     print_rows(
         [
             ("worst held-out run", f"{fit.worst_cv_percent:.1f}%"),
             ("range", f"±{profile.relative_error:.1%}, which held {fit.range_coverage:.0%} of held-out runs"),
             ("time", f"{time.cv_mape_percent:.2f}% cross-validated" if time else "not fitted: runs lack duration_s"),
+            ("with real seconds", f"{ended.cv_mape_percent:.2f}% cross-validated" if ended else "not fitted"),
+            ("base power", figure(profile.base_watts, "W")),
             ("spread of repeats", "no repeats" if spread is None else f"{spread:.2f}%"),
             ("idle", figure(profile.idle_watts, "W")),
             ("written to", str(output) if output else "nowhere; give -o PROFILE.json"),

@@ -1,12 +1,15 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
 from typing import Any
 
 import click
 
 from sweetspot.errors import InputError
+from sweetspot.pacing import MAX_PACE_MS
+from sweetspot.power import with_low_idle
 from sweetspot.prediction import MAX_TOKENS
 from sweetspot.profile import DEFAULT_PROFILE, Profile
 from sweetspot.profile_file import load_profile
@@ -43,6 +46,7 @@ class ListOf(click.ParamType):  # type: ignore[type-arg]  # generic only in newe
 
 
 TOKENS = _Tokens(0, MAX_TOKENS)
+PACE_MS = Number(0, MAX_PACE_MS)
 
 input_option = click.option("--in", "input_tokens", type=TOKENS, metavar="N", required=True, help="Input tokens.")
 cached_option = click.option(
@@ -54,6 +58,21 @@ concurrency_option = click.option(
     metavar="B",
     help="Requests in flight.  [default: the profile's full load]",
 )
+pace_option = click.option(
+    "--pace-ms", type=PACE_MS, metavar="MS", default=0.0, help="The time between tokens.  [default: 0, full speed]"
+)
+idle_watts_option = click.option("--idle-watts", type=Number(0, 1e6), help="Use this idle power of a replica.")
+low_idle_option = click.option("--low-idle", is_flag=True, help="The engine runs with low idle power.")
+
+
+def with_idle(profile: Profile, idle_watts: float | None, low_idle: bool) -> Profile:
+    """Apply `--idle-watts` and `--low-idle`. With both, the watts are those of low idle."""
+    if idle_watts is not None and low_idle and profile.idle_watts is not None:
+        profile = replace(profile, low_idle_watts=idle_watts)
+    elif idle_watts is not None:
+        warnings = tuple(code for code in profile.warnings if code != "idle_derived")
+        return replace(profile, idle_watts=idle_watts, warnings=warnings)
+    return with_low_idle(profile) if low_idle else profile
 
 
 def hardware_options(command: Command) -> Command:

@@ -4,7 +4,17 @@ from dataclasses import asdict
 
 import click
 
-from sweetspot.cli.options import TOKENS, cached_option, concurrency_option, input_option, profile_options
+from sweetspot.cli.options import (
+    TOKENS,
+    cached_option,
+    concurrency_option,
+    idle_watts_option,
+    input_option,
+    low_idle_option,
+    pace_option,
+    profile_options,
+    with_idle,
+)
 from sweetspot.cli.output import figure, json_option, print_json, print_rows, print_warnings
 from sweetspot.prediction import predict
 from sweetspot.profile import Profile
@@ -15,18 +25,32 @@ from sweetspot.profile import Profile
 @click.option("--out", "output_tokens", type=TOKENS, metavar="N", required=True, help="Output tokens.")
 @concurrency_option
 @cached_option
+@pace_option
 @profile_options
+@idle_watts_option
+@low_idle_option
 @json_option
 def command(
     input_tokens: int,
     output_tokens: int,
     concurrency: float | None,
     cached_tokens: int,
+    pace_ms: float,
     profile: Profile,
+    idle_watts: float | None,
+    low_idle: bool,
     as_json: bool,
 ) -> None:
     """Predict the GPU joules of one request."""
-    p = predict(input_tokens, output_tokens, concurrency=concurrency, cached_tokens=cached_tokens, profile=profile)
+    profile = with_idle(profile, idle_watts, low_idle)
+    p = predict(
+        input_tokens,
+        output_tokens,
+        concurrency=concurrency,
+        cached_tokens=cached_tokens,
+        pace_ms=pace_ms,
+        profile=profile,
+    )
     print_warnings(p.warnings)
     if as_json:
         print_json(asdict(p))
@@ -37,6 +61,7 @@ def command(
 
     cached = f" ({cached_tokens:,} cached)" if cached_tokens else ""
     load = f"{p.concurrency:,g} in flight" + (", full load" if concurrency is None else "")
+    load += f", a pace of {pace_ms:g} ms" if pace_ms else ""
     click.echo(f"{figure(p.energy_joules, 'J')} for {input_tokens:,} in{cached} and {output_tokens:,} out ({load})")
     print_rows(
         [
@@ -46,7 +71,10 @@ def command(
             ("decode", share(p.decode_joules)),
             ("in watt-hours", figure(p.energy_wh, "Wh")),
             ("alone on the GPU", figure(p.alone_joules, "J")),
+            *([("idle during rests", figure(p.idle_joules, "J"))] if pace_ms else []),
             ("latency", figure(p.latency_s, "s") + (" (derived)" if p.source == "published" else "")),
             ("profile", f"{p.profile} ({p.source})"),
         ]
     )
+    if pace_ms:
+        click.echo("A pace saves energy by putting more requests in flight. `sweetspot simulate` shows how many.")

@@ -1,6 +1,6 @@
 """`sweetspot simulate`."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from serving.scheduling import SchedulingSettings
 from serving.simulation.comparison import Outcome, compare, packing, policies
 from serving.simulation.replay import replay
 from serving.simulation.sizing import MAX_REPLICAS, Hour, recommend
-from sweetspot.cli.options import ListOf, Number
+from sweetspot.cli.options import PACE_MS, ListOf, Number, idle_watts_option, low_idle_option, with_idle
 from sweetspot.cli.output import figure, json_option, print_json, print_table, print_warnings, warn
 from sweetspot.errors import InputError
 from sweetspot.prediction import predict
@@ -31,7 +31,9 @@ _PATH = click.Path(path_type=Path)
 @click.option("--profile", metavar="NAME_OR_FILE", help="Use this profile instead.")
 @click.option("--replicas", type=click.IntRange(1, MAX_REPLICAS), help="Use this many replicas instead.")
 @click.option("--target-token-ms", type=Number(0.1, 1e6), help="Pack to this time a token instead.")
-@click.option("--idle-watts", type=Number(0, 1e6), help="Use this idle power of a replica instead.")
+@idle_watts_option
+@low_idle_option
+@click.option("--pace-ms", type=ListOf(PACE_MS), help="Times between tokens to compare.")
 @click.option("--deadlines", type=ListOf(Number(0, 86_400)), help="Seconds of holding to compare.")
 @click.option("--flex-share", type=Number(0, 1), default=1.0, help="The share of requests that can wait.")
 @click.option("--rate", type=Number(1e-3, 1e6), help="Replace the arrivals with random ones, this many a second.")
@@ -41,6 +43,7 @@ _PATH = click.Path(path_type=Path)
 @json_option
 def command(
     trace: Path,
+    pace_ms: list[float] | None,
     deadlines: list[float] | None,
     flex_share: float,
     rate: float | None,
@@ -68,11 +71,11 @@ def command(
         warn(f"No request is held longer than max_deadline_s, which is {settings.max_deadline_s:g}.")
 
     console = Console(stderr=True)
-    chosen = policies(log, settings, replicas, deadlines or (), flex_share)
+    chosen = policies(log, settings, replicas, deadlines or (), flex_share, pace_ms or ())
     steps = track(chosen, "Simulating", console=console, transient=True, disable=not console.is_terminal)
     replays = {policy.name: replay(log, profile, replicas, policy, known_lengths) for policy in steps}
     span_s = max(each.end_s for each in replays.values())
-    outcomes = compare(replays, replicas, span_s, profile.idle_watts)
+    outcomes = compare(replays, replicas, span_s, profile)
     hours = recommend(log, profile, settings, known_lengths)
 
     busiest = max((each.concurrency for each in replays.values()), key=lambda loads: loads.max())
@@ -83,9 +86,7 @@ def command(
     if (log.input_tokens + log.output_tokens).max() <= (profile.kv_capacity_tokens or 0):
         warnings = [code for code in warnings if code != "exceeds_memory"]
     warnings += ["idle_unknown"] * (profile.idle_watts is None) + ["overloaded"] * (outcomes[0].first_token_p95_s > 60)
-    warnings += ["idle_derived"] * (
-        "idle_derived" in profile.warnings and set_up["idle_watts"] is None
-    ) + log.warnings()
+    warnings += ["idle_derived"] * ("idle_derived" in profile.warnings) + log.warnings()
     print_warnings(warnings)
     title = f"Simulated: {len(log):,} requests over {figure(span_s, 's')}, {replicas} × {profile.name}"
     target_ms = packing(settings).target_token_ms
@@ -111,6 +112,7 @@ def _set_up(
     replicas: int | None,
     target_token_ms: float | None,
     idle_watts: float | None,
+    low_idle: bool,
 ) -> tuple[Profile, int, SchedulingSettings]:
     settings = SchedulingSettings()
     if config is not None:
@@ -126,8 +128,7 @@ def _set_up(
         raise InputError("--model chooses among the models of --config. Give that too, or use --profile.")
     if target_token_ms is not None:
         settings = settings.model_copy(update={"target_token_ms": target_token_ms})
-    loaded = load_profile(profile or DEFAULT_PROFILE)
-    return loaded if idle_watts is None else replace(loaded, idle_watts=idle_watts), replicas or 1, settings
+    return with_idle(load_profile(profile or DEFAULT_PROFILE), idle_watts, low_idle), replicas or 1, settings
 
 
 def _print_outcomes(outcomes: list[Outcome]) -> None:

@@ -29,6 +29,7 @@ class Environment(BaseModel):
     method: str | None = None
     date: str | None = None
     idle_watts: float | None = Field(default=None, gt=0)
+    low_idle_watts: float | None = Field(default=None, gt=0)
     kv_capacity_tokens: int | None = Field(default=None, gt=0)
 
     def difference(self, other: "Environment", *also: str) -> str | None:

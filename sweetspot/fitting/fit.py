@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sweetspot.cost import TERMS
+from sweetspot.cost import TERMS, Cost
 from sweetspot.errors import InputError
 from sweetspot.fitting import regression
 from sweetspot.fitting.environment import Environment
-from sweetspot.fitting.regression import Floats, held_out_ratios, mape_percent, solve
+from sweetspot.fitting.regression import Floats, held_out_ratios, mape_percent, ratios, solve
 from sweetspot.fitting.runs import Cell, Run, by_cell
 from sweetspot.profile import FittedRange, Observation, Profile
 
@@ -36,6 +36,8 @@ class Fit:
     scores: dict[str, Score]
     """By the names in `FORMS`; the profile is the form `sweetspot`."""
     time_score: Score | None
+    ended_score: Score | None
+    """For requests that have ended, whose real seconds are known. The other scores must predict the seconds too."""
     worst_cv_percent: float
     range_coverage: float
     """The share of held-out runs inside a range that was sized from the other cells."""
@@ -44,7 +46,7 @@ class Fit:
 
 
 def fit_profile(runs: Sequence[Run], name: str, environment: Environment | None = None) -> Fit:
-    """Fit the energy, and the time where every run has a duration."""
+    """Fit the energy. Where every run has a duration, it is fitted as base watts × seconds + work."""
     environment = environment or Environment()
     groups = by_cell(runs)
     if len(groups) < LEAST_CELLS:
@@ -57,8 +59,21 @@ def fit_profile(runs: Sequence[Run], name: str, environment: Environment | None 
     timed = [run.duration_s / run.requests for run in runs if run.duration_s is not None]
     seconds = np.array(timed) if len(timed) == len(runs) else None
 
-    scores = {form: _score(cells, joules, terms) for form, terms in FORMS.items()}
-    held_out = held_out_ratios(cells, joules)
+    scores = {form: _score(cells, joules, terms) for form, terms in FORMS.items() if form != "sweetspot"}
+    energy, time, base_watts, time_score, ended_score = solve(cells, joules), None, None, None, None
+    if seconds is not None:
+        time, timed_out = solve(cells, seconds), held_out_ratios(cells, seconds)
+        time_score = Score(mape_percent(ratios(time, cells, seconds)), mape_percent(timed_out))
+        base_watts = regression.base_watts(cells, joules, seconds, environment.idle_watts)
+    if time is None or seconds is None or base_watts is None:
+        held_out = held_out_ratios(cells, joules)
+    else:
+        base_joules = base_watts * seconds
+        work, ended = solve(cells, joules, known=base_joules), held_out_ratios(cells, joules, known=base_joules)
+        energy = Cost(**{term: getattr(work, term) + base_watts * getattr(time, term) for term in TERMS})
+        ended_score = Score(mape_percent(ratios(work, cells, joules) + base_joules / joules), mape_percent(ended))
+        held_out = ended + base_joules / joules * (timed_out - 1)
+    scores["sweetspot"] = Score(mape_percent(ratios(energy, cells, joules)), mape_percent(held_out))
     unidentified = regression.unidentified_terms(cells, joules)
     repeats = {cell: [run.energy_joules / run.requests for run in group] for cell, group in groups.items()}
     spreads = [spread_percent(each) for each in repeats.values() if len(each) > 1]
@@ -71,12 +86,14 @@ def fit_profile(runs: Sequence[Run], name: str, environment: Environment | None 
             f"{scores['sweetspot'].cv_mape_percent:.2f}%."
             + (f" Measured: {environment.in_words()}." if environment.in_words() else "")
         ),
-        energy=solve(cells, joules),
-        time=None if seconds is None else solve(cells, seconds),
+        energy=energy,
+        time=time,
+        base_watts=base_watts,
         full_load=fitted_range.concurrency[1],
         fitted_range=fitted_range,
         relative_error=regression.relative_error(held_out),
         idle_watts=environment.idle_watts,
+        low_idle_watts=environment.low_idle_watts,
         kv_capacity_tokens=environment.kv_capacity_tokens,
         model=environment.model,
         gpu=environment.gpu,
@@ -89,7 +106,8 @@ def fit_profile(runs: Sequence[Run], name: str, environment: Environment | None 
         profile=profile,
         rows=len(runs),
         scores=scores,
-        time_score=None if seconds is None else _score(cells, seconds, TERMS),
+        time_score=time_score,
+        ended_score=ended_score,
         worst_cv_percent=float(100 * np.abs(held_out - 1).max()),
         range_coverage=_coverage(cells, held_out),
         repeat_spread_percent=statistics.fmean(spreads) if spreads else None,
@@ -102,7 +120,7 @@ def spread_percent(values: Sequence[float]) -> float:
 
 
 def _score(cells: Sequence[Cell], values: Floats, terms: Sequence[str]) -> Score:
-    in_sample = regression.ratios(solve(cells, values, terms), cells, values)
+    in_sample = ratios(solve(cells, values, terms), cells, values)
     return Score(mape_percent(in_sample), mape_percent(held_out_ratios(cells, values, terms)))
 
 

@@ -26,11 +26,21 @@ def design_matrix(cells: Sequence[Cell], terms: Sequence[str] = TERMS) -> Floats
     return np.column_stack([Cost(**{term: 1.0}).request(i, o, b, c) for term in terms])
 
 
-def solve(cells: Sequence[Cell], values: Floats, terms: Sequence[str] = TERMS) -> Cost:
-    """The coefficients with the least sum of squared relative errors; `values` are a request's."""
+def solve(cells: Sequence[Cell], values: Floats, terms: Sequence[str] = TERMS, known: Floats | float = 0) -> Cost:
+    """The coefficients with the least squared relative errors, for what `known` leaves of each request's value."""
     terms = sorted(terms, key=_PLAINEST_FIRST.index)
-    coefficients = solve_relative(design_matrix(cells, terms) / values[:, None])
+    coefficients = solve_relative(design_matrix(cells, terms) / values[:, None], 1 - known / values)
     return Cost(**dict(zip(terms, coefficients.tolist(), strict=True)))
+
+
+def base_watts(cells: Sequence[Cell], joules: Floats, seconds: Floats, idle_watts: float | None) -> float | None:
+    """The idle power where it is known; else what the runs show a second to cost, if they can tell."""
+    least_watts = float((joules / seconds).min())
+    if idle_watts is not None:
+        return min(idle_watts, least_watts)
+    columns = np.column_stack([design_matrix(cells, _PLAINEST_FIRST), seconds])
+    watts = float(solve_relative(columns / joules[:, None])[-1])
+    return watts if 0 < watts < least_watts else None
 
 
 def folds(cells: Sequence[Cell]) -> NDArray[np.intp]:
@@ -38,14 +48,17 @@ def folds(cells: Sequence[Cell]) -> NDArray[np.intp]:
     return np.unique(np.array(cells), axis=0, return_inverse=True)[1].ravel() % _MOST_FOLDS
 
 
-def held_out_ratios(cells: Sequence[Cell], values: Floats, terms: Sequence[str] = TERMS) -> Floats:
-    """Predicted over measured for each run, from a fit that saw no run of its cell."""
+def held_out_ratios(
+    cells: Sequence[Cell], values: Floats, terms: Sequence[str] = TERMS, known: Floats | float = 0
+) -> Floats:
+    """Predicted over measured for each run, from a fit that saw no run of its cell. `known` is not predicted."""
     relative = design_matrix(cells, sorted(terms, key=_PLAINEST_FIRST.index)) / values[:, None]
     fold_of = folds(cells)
-    ratios = np.empty(len(values))
+    ratios = known / values
+    wanted = 1 - ratios
     for fold in np.unique(fold_of):
         held = fold_of == fold
-        ratios[held] = relative[held] @ solve_relative(relative[~held])
+        ratios[held] += relative[held] @ solve_relative(relative[~held], wanted[~held])
     return ratios
 
 
@@ -75,8 +88,8 @@ def unidentified_terms(cells: Sequence[Cell], values: Floats) -> tuple[str, ...]
     )
 
 
-def solve_relative(relative: Floats) -> Floats:
-    """The x ≥ 0 that brings `relative @ x` nearest to 1. A column that earlier ones can stand in for gets 0."""
+def solve_relative(relative: Floats, wanted: Floats | float = 1) -> Floats:
+    """The x ≥ 0 that brings `relative @ x` nearest to `wanted`. A column that earlier ones can stand in for gets 0."""
     unit, norms = _unit_columns(relative)
     small = np.asarray(np.linalg.qr(unit, mode="r"))  # the same angles between columns, in at most eight rows
     kept: list[int] = []
@@ -84,7 +97,7 @@ def solve_relative(relative: Floats) -> Floats:
         if _independent(small[:, k], small[:, kept]):
             kept.append(k)
     coefficients = np.zeros(unit.shape[1])
-    coefficients[kept] = nnls(unit[:, kept], np.ones(len(unit)), maxiter=1000)[0] / norms[kept]
+    coefficients[kept] = nnls(unit[:, kept], wanted * np.ones(len(unit)), maxiter=1000)[0] / norms[kept]
     return coefficients
 
 

@@ -105,6 +105,7 @@ def derive(
         + _OTHER_GPU_ERROR * other_gpu
         + _OTHER_ARCHITECTURE_ERROR * len(unmeasured),
         idle_watts=idle_watts and idle_watts * tensor_parallel,
+        base_watts=idle_watts and idle_watts * tensor_parallel,
         kv_capacity_tokens=kv_capacity_tokens(shape, gpu, tensor_parallel, sum(at)),
         model=shape.name,
         gpu=gpu.name,

@@ -2,9 +2,10 @@
 
 import heapq
 import math
-from collections import deque
+from collections import Counter, deque
 
 from sweetspot.cost import Cost
+from sweetspot.pacing import step_gap_s
 
 DEFAULT_MAX_BATCH = 256
 
@@ -27,74 +28,97 @@ class SimulatedEngine:
     def __init__(
         self, time: Cost, timeline: Timeline, max_batch: int = DEFAULT_MAX_BATCH, kv_tokens: float | None = None
     ) -> None:
-        self.busy_s = 0.0
+        self.busy_s = self.rest_s = 0.0
         self._time, self._timeline, self._max_batch = time, timeline, max_batch
-        self._free_tokens = math.inf if kv_tokens is None else kv_tokens
+        self._kv_tokens, self._used_tokens = math.inf if kv_tokens is None else kv_tokens, 0.0
         self._now_s = -math.inf
         self._steps = 0.0
         self._share = 0.0  # the sum, over the steps so far, of 1 / batch size
         self._slope_s = 0.0  # what the running requests add to the next step, from the derivative of Cost.decode
         self._step_s = [time.step]  # by batch size, as far as the batch has grown
         self._token_s = time.output - time.step * time.included_step_share
-        self._running: list[tuple[float, int, float, float]] = []  # last step, number, its slope then, tokens
-        self._waiting: deque[tuple[int, float, float, float]] = deque()
+        self._running: list[tuple[float, int, float, float, float]] = []  # last step, number, slope then, tokens, pace
+        self._waiting: deque[tuple[int, float, float, float, float]] = deque()
+        self._paces: Counter[float] = Counter()  # of the running requests that have one
+        self._first_token_step = 0.0  # the step that gives the latest arrival its first token
 
-    def add(self, now_s: float, number: int, input_tokens: float, output_tokens: float, cached_tokens: float) -> None:
+    def add(
+        self, now_s: float, number: int, input_tokens: float, output_tokens: float, cached: float, pace_s: float = 0
+    ) -> None:
         """A request arrives. Advance to `now_s` first."""
         if self._now_s < now_s:
             self._now_s = now_s
-        self._waiting.append((number, input_tokens, output_tokens, cached_tokens))
+        self._waiting.append((number, input_tokens, output_tokens, cached, pace_s))
         self._admit()
 
-    def next_end_s(self) -> float:
-        """When the next request ends if none arrives."""
-        if not self._running:
-            return math.inf
-        steps = self._running[0][0] - self._steps
-        size = len(self._running)
-        return self._now_s + steps * (self._step_s[size] + self._slope_s + self._time.output_squared * size * steps)
+    def next_event_s(self) -> float:
+        """When a request next ends or the rests next begin, if none arrives."""
+        return self._stretch()[2] if self._running else math.inf
 
     def advance(self, until_s: float) -> list[int]:
         """Run to `until_s`, and return the numbers of the requests that ended."""
         ended = []
-        running, timeline = self._running, self._timeline
+        running = self._running
         while running and until_s >= self._now_s:
-            end_s, size = self.next_end_s(), len(running)
-            growth_s = self._time.output_squared * size
-            ends = end_s <= until_s
-            span_s = (end_s if ends else until_s) - self._now_s
-            if ends:
-                steps = running[0][0] - self._steps
-            else:
-                first_s = self._step_s[size] + self._slope_s
+            last_step, gap_s, end_s = self._stretch()
+            size = len(running)
+            first_s, growth_s = self._step_s[size] + self._slope_s, self._time.output_squared * size
+            whole = end_s <= until_s
+            span_s = (end_s if whole else until_s) - self._now_s
+            steps = last_step - self._steps
+            if not whole:
                 steps = 2 * span_s / (first_s + math.sqrt(first_s * first_s + 4 * growth_s * span_s))
-            self._steps += steps
+                steps = min(steps, span_s / gap_s) if gap_s else steps
+            rest_s = max(0.0, span_s - steps * (first_s + growth_s * steps)) if gap_s else 0.0
             self._share += steps / size
             self._slope_s += 2 * growth_s * steps
-            self.busy_s += span_s
-            if not ends:
-                self._now_s = until_s
+            self.busy_s += span_s - rest_s
+            self.rest_s += rest_s
+            if not whole:
+                self._now_s, self._steps = until_s, self._steps + steps
                 break
-            self._now_s = end_s
-            _, number, slope_s, tokens = heapq.heappop(running)
-            self._slope_s = self._slope_s - slope_s if running else 0.0
-            self._free_tokens += tokens
-            timeline.end_s[number] = end_s
-            timeline.step_share[number] += self._share
-            ended.append(number)
-            if self._waiting:
-                self._admit()
+            self._now_s, self._steps = end_s, last_step
+            if last_step == running[0][0]:
+                ended.append(self._finish())
         return ended
+
+    def _stretch(self) -> tuple[float, float, float]:
+        """Up to which step nothing changes, how far apart the steps are kept until then, and when that is."""
+        last_step, size, gap_s = self._running[0][0], len(self._running), 0.0
+        if self._paces and self._paces.total() == size:
+            starting = self._steps < self._first_token_step
+            last_step = min(last_step, self._first_token_step) if starting else last_step
+            kv_used = self._used_tokens / self._kv_tokens if self._kv_tokens else 1.0
+            gap_s = step_gap_s(min(self._paces), starting or bool(self._waiting), size / self._max_batch, kv_used)
+        steps = last_step - self._steps
+        mean_s = self._step_s[size] + self._slope_s + self._time.output_squared * size * steps
+        return last_step, gap_s, self._now_s + steps * (gap_s if gap_s > mean_s else mean_s)
+
+    def _finish(self) -> int:
+        _, number, slope_s, tokens, pace_s = heapq.heappop(self._running)
+        self._slope_s = self._slope_s - slope_s if self._running else 0.0
+        self._used_tokens -= tokens
+        if pace_s:
+            self._paces -= Counter((pace_s,))
+        self._timeline.end_s[number] = self._now_s
+        self._timeline.step_share[number] += self._share
+        if self._waiting:
+            self._admit()
+        return number
 
     def _admit(self) -> None:
         time, running, waiting = self._time, self._running, self._waiting
         while waiting and len(running) < self._max_batch:
-            number, input_tokens, output_tokens, cached_tokens = waiting[0]
+            number, input_tokens, output_tokens, cached_tokens, pace_s = waiting[0]
             tokens = input_tokens + output_tokens
-            if running and tokens > self._free_tokens:
+            if running and tokens > self._kv_tokens - self._used_tokens:
                 return
             waiting.popleft()
-            self._free_tokens -= tokens
+            self._used_tokens += tokens
+            if pace_s:
+                self._paces[pace_s] += 1
+                # An arrival cuts the rest short, on average by half.
+                self._first_token_step = max(self._first_token_step, self._steps + (0.5 if running else 1))
             prefill_s = time.prefill(input_tokens, cached_tokens)
             self._now_s += prefill_s
             self.busy_s += prefill_s
@@ -103,6 +127,6 @@ class SimulatedEngine:
             slope_s = self._token_s + time.input_output * input_tokens
             self._slope_s += slope_s
             last_slope_s = slope_s + 2 * time.output_squared * output_tokens
-            heapq.heappush(running, (self._steps + output_tokens, number, last_slope_s, tokens))
+            heapq.heappush(running, (self._steps + output_tokens, number, last_slope_s, tokens, pace_s))
             if len(running) == len(self._step_s):
                 self._step_s.append(time.step_at(len(running)))

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
+
 from sweetspot.cli import main
 
 ROOT = Path(__file__).parents[2]
@@ -15,6 +17,7 @@ MEASUREMENTS = ROOT / "measurements"
 H100_GRID = MEASUREMENTS / "runs/llama-3.1-8b@h100-vllm.grid.csv"
 H200_GRID = MEASUREMENTS / "runs/llama-3.1-8b@h200-vllm.grid.csv"
 REPLAY = MEASUREMENTS / "replay/llama-3.1-8b@h200-vllm"
+RECORDINGS = MEASUREMENTS / "pacing/recordings"
 H200 = "llama-3.1-8b@h200-vllm"
 
 
@@ -23,6 +26,11 @@ class Result:
     status: int
     out: str
     err: str
+
+
+def counted_joules(recording, end_s):
+    times_s, joules, _ = np.loadtxt(RECORDINGS / f"{recording}.counter.csv", delimiter=",", skiprows=1).T
+    return np.diff(np.interp([0, end_s], times_s, joules))[0]
 
 
 def run(*words):

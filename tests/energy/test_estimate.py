@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sweetspot import load_profile, predict
+from sweetspot.profile_file import save_profile
 from sweetspot.traffic.batching import SimulatedEngine, Timeline
 from sweetspot.traffic.estimate import estimate
 from sweetspot.traffic.log import RequestLog, read_request_log
@@ -59,7 +60,8 @@ def test_the_engines_busy_time_is_the_sum_of_its_requests_shares(requests, max_b
 
 def test_overlap_and_idle(tmp_path):
     (tmp_path / "log.csv").write_text("input_tokens,output_tokens,start_s,end_s\n99,99,20,21\n99,99,0,2\n99,99,1,2\n")
-    result = figures("estimate", tmp_path / "log.csv", "--profile", H200)
+    save_profile(replace(PROFILE, base_watts=None, mixed_excess=0), tmp_path / "format-1.json")
+    result = figures("estimate", tmp_path / "log.csv", "--profile", tmp_path / "format-1.json")
     each = predict(99, 99, concurrency=[1, 4 / 3, 2], profile=H200).energy_joules
     assert (result["energy_joules"], result["idle_joules"]) == pytest.approx((each.sum(), 18 * PROFILE.idle_watts))
 

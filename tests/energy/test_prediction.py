@@ -162,7 +162,7 @@ def test_a_profile_of_format_1_opens_whole():
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"format_version": 2}, "Upgrade"),
+        ({"format_version": 3}, "Upgrade"),
         ({"format_version": None}, "not a profile"),
         ({"energy": {"output": 1}}, "input_squared"),
         ({"full_load": 0}, "full_load"),

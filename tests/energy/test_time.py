@@ -1,0 +1,105 @@
+"""Joules = base watts × seconds + work, against recordings of a paced H200."""
+
+import csv
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sweetspot import InputError, load_profile, predict
+from sweetspot.pacing import CROWDED, checked_pace_ms, step_gap_s
+from sweetspot.traffic.batching import SimulatedEngine, Timeline
+from sweetspot.traffic.estimate import estimate
+from sweetspot.traffic.log import RequestLog, read_request_log
+from tests.energy.helpers import H200, RECORDINGS, counted_joules, figures, refusal, run
+
+PROFILE = load_profile(H200)
+RUNS = sorted(path.name.removesuffix(".requests.csv") for path in RECORDINGS.glob("*.requests.csv"))
+with (RECORDINGS / "arms.csv").open() as file:
+    WINDOWS = {
+        f"{row['clocks']}_{float(row['requests_per_s']):g}rps_{row['kind']}{row['setting']}": row
+        for row in csv.DictReader(file)
+    }
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_the_estimate_of_a_recording_is_near_the_counter(name):
+    light_low_idle = name.startswith("low-idle") and "5rps" not in name
+    told = ["--low-idle"] * light_low_idle
+    result = figures("estimate", RECORDINGS / f"{name}.requests.csv", "--profile", H200, *told)
+    tolerance = 0.10 if light_low_idle or "hold" in name else 0.06
+    assert result["total_joules"] == pytest.approx(counted_joules(name, result["span_s"]), rel=tolerance)
+
+
+@pytest.mark.parametrize("name", [name for name in RUNS if "pace" in name and "0.2rps" not in name])
+def test_the_simulated_watts_of_a_recorded_period_are_near_the_counter(name, tmp_path):
+    log, period_s = read_request_log(RECORDINGS / f"{name}.requests.csv"), 20
+    first = log.select(np.flatnonzero(log.start_s < period_s - 0.01))
+    rows = [
+        f"{i:.0f},{o:.0f},{start_s + period_s * period}"
+        for period in range(30)
+        for i, o, start_s in zip(first.input_tokens, first.output_tokens, first.start_s, strict=True)
+    ]
+    (tmp_path / "log.csv").write_text("\n".join(["input_tokens,output_tokens,start_s", *rows]))
+    flags = ["--pace-ms", WINDOWS[name]["setting"], *["--low-idle"] * name.startswith("low-idle")]
+    result = figures("estimate", tmp_path / "log.csv", "--profile", H200, *flags)
+    assert result["total_joules"] / result["span_s"] == pytest.approx(float(WINDOWS[name]["watts"]), rel=0.10)
+
+
+def test_a_request_that_took_longer_costs_base_power_for_longer():
+    def joules(seconds, profile):
+        return estimate(RequestLog(*np.array([[500.0], [100], [0], [0], [seconds]])), profile).energy_joules
+
+    assert joules(3, PROFILE) - joules(2, PROFILE) == pytest.approx(PROFILE.idle_watts)
+    alone = predict(500, 100, concurrency=1, profile=PROFILE)
+    assert joules(alone.latency_s, PROFILE) == pytest.approx(alone.energy_joules)
+    format_1 = replace(PROFILE, base_watts=None)
+    assert joules(3, format_1) == joules(2, format_1) == pytest.approx(alone.energy_joules)
+
+
+@given(st.integers(0, 4000), st.integers(1, 1000), st.integers(1, 64), st.floats(0, 1000))
+def test_a_pace_costs_time_and_idle_power_but_the_request_no_joule(i, o, b, pace_ms):
+    plain, paced = (predict(i, o, concurrency=b, profile=PROFILE, pace_ms=each) for each in (0, pace_ms))
+    assert paced.energy_joules == plain.energy_joules
+    assert paced.latency_s >= max(plain.latency_s, (o - 1) * pace_ms / 1000) - 1e-9
+    assert (paced.idle_joules or 0) * b == pytest.approx((paced.latency_s - plain.latency_s) * PROFILE.idle_watts)
+
+
+def test_the_commands_show_what_a_pace_saves_and_costs():
+    shape = ("predict", "--in", 512, "--out", 201, "--concurrency", 1, "--profile", H200, "--pace-ms", 25)
+    assert figures(*shape)["latency_s"] == pytest.approx(5, abs=0.05)
+    assert "25 ms" in run(*shape).out
+    trace = (RECORDINGS / "boost_1rps_pace0.requests.csv", "--rate", 1, "--duration", "10m")
+    stock, quick, slow = figures("simulate", *trace, "--profile", H200, "--pace-ms", "25,50")["policies"]
+    assert slow["ratio"] < quick["ratio"] < 0.7
+    assert (quick["token_p50_ms"], slow["token_p50_ms"]) == pytest.approx((25, 50), rel=0.1)
+    assert slow["first_token_p50_s"] == pytest.approx(stock["first_token_p50_s"], abs=0.01)
+    assert "--pace-ms" in refusal(*shape[:-1], -1)
+
+
+def ends_s(paces_s, max_batch=256):
+    timeline = Timeline(len(paces_s))
+    engine = SimulatedEngine(PROFILE.time, timeline, max_batch)
+    for number, pace_s in enumerate(paces_s):
+        engine.add(0, number, 100, 101, 0, pace_s)
+    engine.advance(np.inf)
+    return timeline.end_s
+
+
+def test_the_strictest_request_sets_the_simulated_pace():
+    assert ends_s([0.05, 0.02]) == pytest.approx([2, 2], abs=0.03)
+    assert ends_s([0.05, 0]) == ends_s([0, 0])
+    assert ends_s([0.05, 0.05], max_batch=2) == ends_s([0, 0])
+
+
+@given(st.floats(0, 5), st.booleans(), st.floats(0, 1), st.floats(0, 1))
+def test_the_policy_rests_only_with_room_and_nobody_waiting(pace_s, pending, slots, kv):
+    assert step_gap_s(pace_s, pending, slots, kv) == (pace_s if not pending and max(slots, kv) < CROWDED else 0)
+
+
+@pytest.mark.parametrize("bad", [-1, 5001, "nan", float("inf"), "fast", "", None, True, [25], 10**400])
+def test_a_bad_pace_is_refused(bad):
+    with pytest.raises(InputError, match="milliseconds"):
+        checked_pace_ms(bad)

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from serving.accounting import AccountingSettings
-from serving.accounting.attributor import Attributor, Flight
-from serving.accounting.correction import Correction
+from serving.config import AccountingSettings
 from serving.ledger.records import Row
+from serving.metering.attributor import Attributor, Flight
+from serving.metering.correction import Correction
 from sweetspot import load_profile
 
 RECORDING = Path(__file__).parents[1] / "measurements/replay/llama-3.1-8b@h200-vllm"

@@ -18,13 +18,15 @@ from contextlib import closing
 import uvloop
 from sqlalchemy import func, select
 
-from serving.accounting import Accounting, AccountingSettings, Upstream, Usage
+from serving.accounting.facade import Accounting
+from serving.config import AccountingSettings
 from serving.ledger import schema
 from serving.ledger.budgets import Budget
 from serving.ledger.database import opened
 from serving.ledger.keys import add_key
 from serving.ledger.records import Batch, Row, request_id
 from serving.ledger.store import Store
+from serving.policy.pricing import Pricing, Usage
 from sweetspot import DEFAULT_PROFILE, load_profile
 
 KEYS, MODELS, DAYS = 50, 3, 90
@@ -68,13 +70,15 @@ def report_times(ledger, database):
 
 
 async def cpu_per_request(ledger, secret, concurrency, requests=3200):
-    accounting = Accounting(AccountingSettings(ledger=ledger), [Upstream("u", "m", load_profile(DEFAULT_PROFILE))])
+    accounting = Accounting(AccountingSettings(ledger=ledger))
+    profile = load_profile(DEFAULT_PROFILE)
+    accounting.metering.add("u", "m", profile)
 
     async def client():
         for _ in range(requests // concurrency):
             key = await accounting.authenticate(f"Bearer {secret}")
-            ticket = await accounting.reserve(key, "m", input_tokens=500, max_output_tokens=256, client_capped=True)
-            ticket.dispatched("u")
+            ticket = await accounting.reserve(key, "m", Pricing(profile.energy, 1), 500, 256, client_capped=True)
+            ticket.dispatched(accounting.metering.accounts["u"])
             ticket.settle("ok", Usage(500, 200))
             assert await ticket.written()
 

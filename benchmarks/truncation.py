@@ -7,13 +7,13 @@ import json
 import os
 from typing import Any
 
+from serving.api.dialects import CHAT
 from serving.config import TruncationConfig
-from serving.counting.counter import Counter
-from serving.counting.template import ChatTemplate
-from serving.counting.tokenizer import Tokenizer, load_tokenizer
-from serving.dialects import CHAT
-from serving.planning import Planner
 from serving.policy.extract import extract
+from serving.preparing.counting.counter import Counter
+from serving.preparing.counting.template import ChatTemplate
+from serving.preparing.counting.tokenizer import Tokenizer, load_tokenizer
+from serving.preparing.planner import Planner
 from sweetspot import DEFAULT_PROFILE, load_profile
 from tests.gateway import handbook
 from tests.gateway.chats import conversation

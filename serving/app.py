@@ -1,20 +1,23 @@
-"""The HTTP routes."""
+"""The HTTP routes, and what every request for an engine begins and ends with."""
 
-from collections.abc import Awaitable, Callable
-from functools import partial
+import traceback
+from collections.abc import Callable, Coroutine
 
-from fastapi import FastAPI, Request
+import orjson
+from fastapi import FastAPI
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from serving import dialects
-from serving.accounting import Key
-from serving.client import Client
-from serving.errors import ApiError
-from serving.gateway import Gateway, route_path
+from serving.api.caller import JSON_TYPE, Caller, Connection
+from serving.api.dialects import CHAT, DIALECTS
+from serving.api.request import Request
+from serving.errors import ApiError, log
+from serving.gateway import Gateway
+from serving.monitoring.routes import build_router
+from serving.pipeline import Pipeline, unpriced
 
-Route = Callable[[Client, Key | None, bytes], Awaitable[None]]
+Route = Callable[[Pipeline, Request, Caller], Coroutine[None, None, None]]
 
 
 def create_app(gateway: Gateway) -> ASGIApp:
@@ -24,38 +27,62 @@ def create_app(gateway: Gateway) -> ASGIApp:
     two more calls, serve the gateway's own pages.
     """
     own = FastAPI(title="SweetSpot", openapi_url=None)
-    own.include_router(gateway.accounting.router)
+    own.include_router(build_router(gateway.accounting))
 
     @own.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> JSONResponse:
         status, body = gateway.health()
         return JSONResponse(body, status)
 
+    @own.exception_handler(ApiError)
     @own.exception_handler(HTTPException)
-    async def unknown_route(request: Request, error: HTTPException) -> JSONResponse:
-        if error.status_code == 404:
-            body = ApiError(404, "unknown_route", "There is no such route. The OpenAI routes are under /v1.").body()
-        else:
-            body = ApiError(error.status_code, "invalid_request", f"{error.detail}.").body()
-        return JSONResponse(body, error.status_code, error.headers)
-
-    posts: dict[str, Route] = {"/v1/energy/quote": gateway.quote}
-    for dialect in (dialects.CHAT, dialects.COMPLETIONS, dialects.RESPONSES):
-        posts["/v1" + dialect.path] = partial(gateway.infer, dialect)
-
-    def route_for(client: Client) -> Route | None:
-        path, method = route_path(client), client.scope["method"]
-        if method == "POST" and path in posts:
-            return posts[path]
-        if method == "GET" and (path + "/").startswith("/v1/models/"):
-            return gateway.list_models
-        return gateway.relay if path.startswith("/v1/") and not path.startswith("/v1/energy/") else None
+    async def refused(_: object, error: ApiError | HTTPException) -> JSONResponse:
+        if isinstance(error, HTTPException):
+            unknown = "unknown_route", "There is no such route. The OpenAI routes are under /v1."
+            code, message = unknown if error.status_code == 404 else ("invalid_request", f"{error.detail}.")
+            error = ApiError(error.status_code, code, message, headers=error.headers or {})
+        return JSONResponse(error.body(), error.status, error.headers)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
-            client = Client(scope, receive, send)
-            if route := route_for(client):
-                return await gateway.handle(client, route)
+        # Without doubled or trailing slashes, so that no spelling of a priced route goes unpriced.
+        version, _, path = "/".join(filter(None, scope["path"].split("/"))).partition("/")
+        if version == "v1" and path and (route := _route_for(scope["method"], "/" + path)):
+            return await _handle(gateway.pipeline, route, scope, "/" + path, Connection(receive, send))
         return await own(scope, receive, send)
 
     return app
+
+
+def _route_for(method: str, path: str) -> Route | None:
+    if method == "POST" and path in DIALECTS:
+        return Pipeline.run
+    if path.startswith("/energy/"):
+        return unpriced.price if (method, path) == ("POST", "/energy/quote") else None
+    return unpriced.list_models if method == "GET" and (path + "/").startswith("/models/") else unpriced.relay
+
+
+async def _handle(pipeline: Pipeline, route: Route, scope: Scope, path: str, connection: Connection) -> None:
+    intake, headers, dialect = pipeline.intake, dict(scope["headers"]), DIALECTS.get(path, CHAT)
+    try:
+        intake.admit(connection)
+        key = await pipeline.accounting.authenticate(dialect.authorization(headers))
+        with connection:
+            data = await intake.read(connection, headers)
+        query = scope["query_string"].decode("latin-1")
+        running = route(pipeline, Request(dialect, key, headers, data, scope["method"], path, query), connection)
+        del data
+        await running
+    except Exception as cause:
+        error = cause if isinstance(cause, ApiError) else _internal(cause)
+        if not connection.answer_started:
+            extra = [(name.encode(), value.encode()) for name, value in error.headers.items()]
+            await connection.answer(error.status, orjson.dumps(dialect.error(error)), [JSON_TYPE, *extra])
+    finally:
+        connection.close()
+        intake.dismiss(connection)
+
+
+def _internal(error: Exception) -> ApiError:
+    # The message of an exception may quote a prompt, so only its kind and place are logged.
+    log.error("%s in a request:\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
+    return ApiError(500, "internal_error", "The gateway failed. Its log says where.")

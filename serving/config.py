@@ -2,17 +2,17 @@
 
 import difflib
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
+import pydantic
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from serving.accounting import AccountingSettings
+import salicache
 from serving.policy.limits import UNBOUNDED, Limits
-from serving.scheduling import SchedulingSettings
-from serving.video.settings import VideoSettings
 from sweetspot import DEFAULT_PROFILE, InputError
 from sweetspot.files import decode, read_bytes
 
@@ -26,14 +26,25 @@ def _not_a_flag(value: Any) -> Any:
     return value
 
 
+def _bytes(value: Any) -> Any:
+    return salicache.parse_size(value) if isinstance(value, str) else _not_a_flag(value)
+
+
+def _host(text: str) -> str:
+    if not re.fullmatch(r"([a-z0-9._-]+|\[[0-9a-f:.]+\])(:\d{1,5})?", text.lower()):
+        raise ValueError("give a host's name alone, with a port if it is not the scheme's, such as videos.example:8443")
+    return text.lower()
+
+
 Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1, le=UNBOUNDED)]
 Size = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1)]
 Positive = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0)]
 Name = Annotated[str, Field(min_length=1, max_length=200)]
+Bytes = Annotated[int, BeforeValidator(_bytes), Field(ge=1, le=2**60)]
 
 
-class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+class Settings(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class UpstreamConfig(Settings):
@@ -79,6 +90,48 @@ class TruncationConfig(Settings):
     @property
     def limits(self) -> Limits:
         return Limits(self.max_input_tokens, self.max_joules, self.max_joules_per_token)
+
+
+class SchedulingSettings(Settings):
+    flex_deadline_s: float = Field(default=20, ge=0)
+    max_deadline_s: float = Field(default=600, ge=0)
+    max_held: int = Field(default=256, ge=1)
+    target_token_ms: float | None = Field(default=None, gt=0)
+    max_batch: int = Field(default=256, ge=1)
+
+
+class VideoSettings(Settings):
+    model: Annotated[str, Field(min_length=1)] | None = None
+    pruning: Literal["frames", "plugin"] = "frames"
+    send_as: Literal["video", "images"] | None = None
+    frames: Annotated[Count, Field(le=1024)] = 32
+    keep: Annotated[Positive, Field(le=1)] | None = None
+    max_kv_bytes: Bytes | None = None
+    frame_tokens: Count | None = None
+    frame_joules: Positive | None = None
+    hosts: tuple[Annotated[str, AfterValidator(_host)], ...] = ()
+    max_videos: Count = 4
+    max_bytes: Bytes = 24 * 2**20
+    max_pixels: Count = 3840 * 2160
+    max_duration_s: Positive = 3600
+    max_memory_bytes: Bytes = 2 * 2**30
+    timeout_s: Positive = 30
+    workers: Annotated[Count, Field(le=256)] = 2
+    max_waiting: Count = 64
+
+
+class AccountingSettings(Settings):
+    ledger: str | None = Field(default=None, repr=False)  # a URL may hold a password
+    ledger_timeout_s: float = Field(default=5.0, ge=0.1, le=600)
+    fsync: bool = False
+    max_backlog: int = Field(default=100_000, ge=1)
+    reservation_ttl_s: float = Field(default=30.0, ge=1)
+    default_output_tokens: int = Field(default=2048, ge=1)
+    meter_interval_s: float = Field(default=0.25, ge=0.05, le=60)
+    correction_half_life_s: float = Field(default=300.0, gt=0)
+    pue: float = Field(default=1.0, ge=1)
+    grid_gco2e_per_kwh: float | None = Field(default=None, ge=0)
+    price_per_kwh: float | None = Field(default=None, ge=0)
 
 
 class ModelConfig(Settings):
@@ -165,33 +218,23 @@ def validate(fields: dict[str, Any], source: str) -> GatewayConfig:
     """Raises `InputError` for the first field that is wrong."""
     try:
         return GatewayConfig.model_validate(fields)
-    except ValidationError as errors:
+    except pydantic.ValidationError as errors:
         # A misspelt name also makes the right one go missing, and is the more useful to hear of.
         error = min(errors.errors(), key=lambda each: each["type"] != "extra_forbidden")
     place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"]).lstrip(".")
     reason = error["msg"].removeprefix("Value error, ").replace("Input", "it").replace("Tuple", "it")
     if error["type"] == "extra_forbidden":
-        guess = difflib.get_close_matches(str(error["loc"][-1]), _field_names(), 1)
+        names = [name for kind in Settings.__subclasses__() for name in kind.model_fields]
+        guess = difflib.get_close_matches(str(error["loc"][-1]), names, 1)
         hint = f"Did you mean {guess[0]}?" if guess and guess[0] != error["loc"][-1] else "See docs/configuration.md."
         raise InputError(f"{source}: {place} is not a setting. {hint}")
     if error["type"] == "missing":
         raise InputError(f"{source}: {place} is missing. See docs/configuration.md.")
     value = error["input"]
-    shown = (
-        "" if isinstance(value, dict | list) or "@" in str(value) else f" is {value!r:.80}"
-    )  # @ may follow a password
+    # An @ may follow a password.
+    shown = "" if isinstance(value, dict | list) or "@" in str(value) else f" is {value!r:.80}"
     reason = {"tuple_type": "it must be a list", "model_type": "it must be a mapping"}.get(error["type"], reason)
     raise InputError(f"{source}: {place}{shown}: {reason}." if place else f"{source}: {reason}.")
-
-
-def _field_names() -> list[str]:
-    kinds: tuple[type[BaseModel], ...] = (
-        *Settings.__subclasses__(),
-        SchedulingSettings,
-        AccountingSettings,
-        VideoSettings,
-    )
-    return [name for kind in kinds for name in kind.model_fields]
 
 
 class _Loader(yaml.SafeLoader):

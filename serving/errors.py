@@ -1,33 +1,31 @@
-"""The errors that the gateway itself answers with, in OpenAI's shape."""
+"""The errors that the gateway itself answers with."""
 
+import logging
 from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
-Failure = Literal["error", "disconnect", "timeout"]
+log = logging.getLogger("sweetspot.gateway")
+
+Outcome = Literal["ok", "error", "disconnect", "timeout"]
 
 
+@dataclass(eq=False)
 class ApiError(Exception):
     """Ends a request. The message goes to the client, so it says what to change."""
 
-    def __init__(
-        self,
-        status: int,
-        code: str,
-        message: str,
-        *,
-        param: str | None = None,
-        headers: Mapping[str, str] | None = None,
-        outcome: Failure = "error",
-    ) -> None:
-        super().__init__(message)
-        self.status, self.code, self.message, self.param = status, code, message, param
-        self.headers = headers or {}
-        self.outcome: Failure = outcome
+    status: int
+    code: str
+    message: str
+    _: KW_ONLY
+    kind: str | None = None
+    param: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+    outcome: Outcome = "error"
 
     def body(self) -> dict[str, Any]:
-        kind = "invalid_request_error" if self.status < 500 else "server_error"
-        if self.status == 429:
-            kind = "rate_limit_error"
+        """In OpenAI's shape. A dialect may have another."""
+        kind = self.kind or ("invalid_request_error" if self.status < 500 else "server_error")
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
 
@@ -38,4 +36,4 @@ def invalid(param: str, expected: str) -> ApiError:
 
 def busy(code: str, message: str) -> ApiError:
     """A refusal that passes with time."""
-    return ApiError(429, code, message, headers={"retry-after": "1"})
+    return ApiError(429, code, message, kind="rate_limit_error", headers={"retry-after": "1"})

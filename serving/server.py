@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import gc
+import importlib
 import logging
 import socket
 import sys
@@ -14,8 +15,8 @@ import uvicorn
 
 from serving.app import create_app
 from serving.config import GatewayConfig
+from serving.errors import log
 from serving.gateway import Gateway
-from serving.upstream import log
 from sweetspot import InputError
 
 _BACKLOG = 4096
@@ -38,7 +39,7 @@ def claim_port(host: str, port: int) -> Iterator[socket.socket]:
 
 async def serve(config: GatewayConfig, listener: socket.socket, stop: asyncio.Event | None = None) -> None:
     """Serve until SIGINT, SIGTERM or `stop`. Requests in flight get `shutdown_grace_s` to finish."""
-    async with Gateway(config) as gateway:
+    async with Gateway(config).running() as gateway:
         port = listener.getsockname()[1]
         with _explained(config.host, port):
             listener.listen(_BACKLOG)
@@ -54,12 +55,7 @@ def run(config: GatewayConfig, listener: socket.socket) -> None:
     gc.freeze()  # what has been imported lives for ever, and need not be scanned again
     gc.set_threshold(20_000)
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
-    if sys.platform == "win32":
-        asyncio.run(serve(config, listener))
-    else:
-        import uvloop
-
-        uvloop.run(serve(config, listener))
+    importlib.import_module("asyncio" if sys.platform == "win32" else "uvloop").run(serve(config, listener))
 
 
 class _Server(uvicorn.Server):

@@ -8,17 +8,20 @@ from sweetspot.tables.columns import UNITS
 
 def parse_seconds(text: str, place: str) -> float:
     """Such as 90, 90s, 2m or 1.5h."""
-    return _parse(text, place, UNITS["duration"] | {"m": 60}, "90s or 2m")
+    return _parse(text, place, UNITS["duration"] | {"m": 60, "": 1}, "an amount above 0, such as 90s or 2m")
 
 
-def parse_joules(text: str, place: str) -> float:
-    """Such as 50000, 50kJ or 20Wh."""
-    return _parse(text, place, UNITS["energy"], "50kJ or 20Wh")
+def parse_joules(text: str, place: str = "--budget", *, quota: bool = True) -> float:
+    """Such as 50kJ or 20Wh. A `quota` may be 0, and needs a unit that cannot be misread: mWh looks like MWh."""
+    if not quota:
+        return _parse(text, place, UNITS["energy"] | {"": 1}, "an amount above 0, such as 50kJ or 20Wh")
+    units = {unit: joules for unit, joules in UNITS["energy"].items() if not unit.startswith("m")}
+    return _parse(text, place, units, "a number and a unit (J, kJ, MJ, Wh, kWh, MWh), such as 1.5kWh", quota=True)
 
 
-def _parse(text: str, place: str, units: dict[str, float], example: str) -> float:
-    match = re.fullmatch(r"\s*(\d{1,15}(?:\.\d+)?)\s*([A-Za-z]*)\s*", text)
-    scale = match and (units.get(match[2], units.get(match[2].lower())) if match[2] else 1)
-    if not match or not scale or float(match[1]) == 0:
-        raise InputError(f"{place} is {text!r}; give an amount above 0, such as {example}.")
+def _parse(text: str, place: str, units: dict[str, float], wanted: str, *, quota: bool = False) -> float:
+    match = re.fullmatch(r"\s*((?:\d{1,30}\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)\s*([A-Za-z]*)\s*", text)
+    scale = match and units.get(match[2], units.get(match[2].lower()))
+    if not match or not scale or not (quota or 0 < float(match[1]) < 1e15):
+        raise InputError(f"{place} is {text!r}; give {wanted}.")
     return float(match[1]) * scale

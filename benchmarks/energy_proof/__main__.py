@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.energy_proof import workloads
 from benchmarks.energy_proof.arm import SETTLING_S, run_arm
 from benchmarks.energy_proof.spans import compare_arms
-from serving.scheduling import SchedulingSettings
+from serving.config import SchedulingSettings
 from serving.simulation.comparison import compare
 from serving.simulation.replay import Policy, replay
 from sweetspot import InputError, load_profile

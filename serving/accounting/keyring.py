@@ -10,13 +10,11 @@ from serving.ledger.records import KEY_CACHE_S, Key, digest
 
 _PATIENCE_S = 1.0
 
-Loader = Callable[[int | None], tuple[int, dict[str, Key] | None]]
-
 
 class Keyring:
     """Checks secrets against a copy at most `KEY_CACHE_S` old. While the ledger is down, the last copy holds."""
 
-    def __init__(self, load: Loader) -> None:
+    def __init__(self, load: Callable[[int | None], tuple[int, dict[str, Key] | None]]) -> None:
         self._load = load
         self._revision, keys = load(None)
         self._keys = keys or {}

@@ -1,90 +1,59 @@
 """One request's passage through accounting."""
 
 import asyncio
-import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-from serving.accounting.attributor import Flight
-from serving.accounting.correction import Correction
-from serving.accounting.sources import Source
-from serving.accounting.values import Cut, Outcome, Receipt, Usage
+from serving.errors import Outcome
 from serving.ledger.records import NO_KEY, Key, Row, request_id
-from sweetspot import Cost, Profile
-
-if TYPE_CHECKING:
-    from serving.accounting.facade import Accounting
+from serving.metering.accounts import Account
+from serving.metering.attributor import Flight
+from serving.metering.load import Stay
+from serving.policy.pricing import Pricing, Usage
+from serving.policy.truncation import Truncation
 
 MAX_TOKENS = 2**40  # above any real count, and far below what a sum in the ledger can hold
-_FREE = Receipt(0.0, 0.0, 1.0)
 
 
-@dataclass(slots=True)
-class Account:
-    """What accounting keeps about one upstream. `profiles` is by the models that it serves."""
-
-    name: str
-    source: Source
-    correction: Correction
-    profiles: dict[str, Profile] = field(default_factory=dict)
-    in_flight: int = 0
-
-
-def price(cost: Cost, usage: Usage, prompts: int, sequences: int) -> float:
-    """A profile's joules for a request whose prompts are equally long, as are its sequences."""
-    prompt = usage.input_tokens / prompts
-    prefill = cost.prefill(prompt, usage.cached_tokens / prompts)
-    return prompts * prefill + sequences * cost.decode(prompt, usage.output_tokens / sequences, usage.concurrency)
-
-
+@dataclass(slots=True, eq=False)
 class Ticket:
     """Made by `Accounting.reserve`. If `max_output_tokens` is not None, the request must be held to it."""
 
+    key: Key | None
+    model: str
+    pricing: Pricing
+    input_tokens: int
+    _record: Callable[[Row, Key | None], asyncio.Future[bool] | None]
+    truncation: Truncation | None = None
+    shadow: bool = False
+    """Whether `truncation` is only what a limit would have done."""
     max_output_tokens: int | None = None
     reserved_joules: float | None = None
+    correction: float = 1.0
+    started_at: float = field(default_factory=time.time)
+    id: str = field(default_factory=lambda: request_id(time.time()))
+    _started_s: float = field(default_factory=time.monotonic)
     _account: Account | None = None
+    _stay: Stay | None = None
     _flight: Flight | None = None
-    _receipt: Receipt | None = None
+    _row: Row | None = None
     _committed: asyncio.Future[bool] | None = None
-    _dispatched_s = 0.0
-    _correction = 1.0
 
-    def __init__(
-        self,
-        accounting: "Accounting",
-        key: Key | None,
-        model: str,
-        input_tokens: int,
-        prompts: int,
-        sequences: int,
-        cut: Cut | None,
-        extra_joules: float,
-    ) -> None:
-        self.started_at = time.time()
-        self.id = request_id(self.started_at)
-        self._started_s = time.monotonic()
-        self._accounting = accounting
-        self._key = key
-        self._model = model
-        self._input_tokens = input_tokens
-        self._prompts = prompts
-        self._sequences = sequences
-        self._cut = cut
-        self._extra_joules = extra_joules
+    @property
+    def engine_s(self) -> float:
+        """How long the engine has had the request."""
+        return time.monotonic() - self._stay.time_s if self._stay else 0.0
 
-    def dispatched(self, upstream: str) -> None:
-        """The request is about to be sent to this upstream, and no earlier one has worked on it."""
-        if self._receipt is not None:
-            return
-        self._dispatched_s = now_s = time.monotonic()
-        self._leave(now_s, None)
-        self._account = account = self._accounting.accounts[upstream]
-        self._correction = account.correction.factor
-        account.in_flight += 1
-        account.source.count(1, now_s)
+    def dispatched(self, account: Account) -> None:
+        """The request is about to be sent to this replica, and no earlier one has worked on it."""
+        now_s = time.monotonic()
+        self._leave()
+        self._land(now_s, None)
+        self._account, self.correction = account, account.correction.factor
+        self._stay = account.load.enter(self.pricing.sequences)
         if attributor := account.source.attributor:
-            self._flight = Flight(account.profiles[self._model], self._input_tokens, now_s, self._extra_joules)
+            self._flight = Flight(account.profiles[self.model], self.input_tokens, now_s, self.pricing.extra_joules)
             attributor.begin(self._flight)
 
     def first_token(self) -> None:
@@ -93,72 +62,64 @@ class Ticket:
 
     def settle(
         self, outcome: Outcome, usage: Usage | None, extra_share: float = 1.0, profile_warning: str | None = None
-    ) -> Receipt:
+    ) -> Row:
         """Charge the request and release its reservation. Only the first call counts. No usage means no work.
 
-        `extra_share` is how much of the reserved extra work was done.
+        `extra_share` is how much of the reserved extra work was done. The row's `corrected_joules` is the charge, until
+        a meter amends it.
         """
-        if self._receipt is not None:
-            return self._receipt
-        now_s = time.monotonic()
-        account = self._account
-        if usage is None or account is None:
-            usage, receipt = None, _FREE
-        else:
-            usage = _plausible(usage)
-            joules = price(account.profiles[self._model].energy, usage, self._prompts, self._sequences)
-            joules += self._extra_joules * extra_share
+        if self._row is not None:
+            return self._row
+        now_s, account, cut, joules = time.monotonic(), self._account, self.truncation, 0.0
+        engine_s, concurrency = self._leave()
+        usage = _plausible(usage, concurrency) if usage and account else None
+        if usage and account:
+            joules = self.pricing.of(usage) - self.pricing.extra_joules * (1 - extra_share)
             if self._flight is not None:
                 self._flight.extra_joules *= extra_share
-            receipt = Receipt(joules * self._correction, joules, self._correction)
-            account.source.spread(receipt.energy_joules, self._dispatched_s, now_s)
-        self._receipt = receipt
-        cut: tuple[int | None, int | None, float | None, bool] = self._cut or (None, None, None, False)
-        row = Row(
+            account.source.spread(joules * self.correction, now_s - engine_s, now_s)
+        tokens = (usage.input_tokens, usage.cached_tokens, usage.output_tokens) if usage else (0, 0, 0)
+        self._row = row = Row(
             self.id,
             self.started_at,
             now_s - self._started_s,
-            self._key.id if self._key else NO_KEY,
-            self._model,
+            self.key.id if self.key else NO_KEY,
+            self.model,
             account.name if account else None,
-            account.profiles[self._model].name if account else None,
+            account.profiles[self.model].name if account else None,
             outcome,
-            usage.input_tokens if usage else 0,
-            usage.cached_tokens if usage else 0,
-            usage.output_tokens if usage else 0,
-            usage.concurrency if usage else None,
-            receipt.estimated_joules,
-            receipt.energy_joules,
+            *tokens,
+            concurrency if usage else None,
+            joules,
+            joules * self.correction,
             self.reserved_joules,
-            *cut,
+            *(cut.tokens_before if cut else None, cut.tokens_after if cut else None, cut.saved_joules if cut else None),
+            self.shadow,
             profile_warning,
         )
-        self._leave(now_s, row if usage else None)
-        self._committed = self._accounting.record(row, self._key)
-        return receipt
+        self._land(now_s, row if usage else None)
+        self._committed = self._record(row, self.key)
+        return row
 
     async def written(self) -> bool:
         """Wait for the settled row to be committed. False if the ledger is down; the row is then kept and retried."""
         committed = self._committed
         return committed is None or (not committed.cancelled() and await committed)
 
-    def _leave(self, now_s: float, row: Row | None) -> None:
-        if (account := self._account) is None:
-            return
-        account.in_flight -= 1
-        account.source.count(-1, now_s)
-        if self._flight and (attributor := account.source.attributor):
+    def _leave(self) -> tuple[float, float]:
+        stay, self._stay = self._stay, None
+        return self._account.load.leave(stay) if self._account and stay else (0.0, 1.0)
+
+    def _land(self, now_s: float, row: Row | None) -> None:
+        flight, self._flight = self._flight, None
+        if flight and self._account and (attributor := self._account.source.attributor):
             if row:
-                attributor.end(self._flight, now_s, row, self._prompts, self._sequences)
+                attributor.end(flight, now_s, row, self.pricing.prompts, self.pricing.sequences)
             else:
-                attributor.abandon(self._flight, now_s)
-        self._flight = None
+                attributor.abandon(flight, now_s)
 
 
-def _plausible(usage: Usage) -> Usage:
+def _plausible(usage: Usage, concurrency: float) -> Usage:
     """An engine's figures are outside input, and one that the database refused would block every row behind it."""
-    prompt, output, cached, concurrency = usage
-    if 0 <= cached <= prompt <= MAX_TOKENS and 0 <= output <= MAX_TOKENS and 1 <= concurrency < math.inf:
-        return usage
-    prompt, output, cached = (int(min(count, MAX_TOKENS)) if count > 0 else 0 for count in (prompt, output, cached))
-    return Usage(prompt, output, min(cached, prompt), concurrency if 1 <= concurrency < math.inf else 1.0)
+    prompt, output, cached = (int(min(each, MAX_TOKENS)) if each > 0 else 0 for each in usage[:3])
+    return Usage(prompt, output, min(cached, prompt), concurrency)

@@ -1,7 +1,6 @@
 """Budgets, their windows, and the rule that admits a request. No I/O."""
 
 import math
-import re
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +10,6 @@ from sweetspot.errors import InputError
 
 PERIODS = ("total", "hour", "day", "month")
 
-_JOULES_PER_UNIT = {"J": 1.0, "kJ": 1e3, "MJ": 1e6, "Wh": 3.6e3, "kWh": 3.6e6, "MWh": 3.6e9}
 _PERIOD_S = {"hour": 3600, "day": 86400}
 
 # When the client gave no cap: an answer shorter than the first is not worth starting, and other requests in flight
@@ -48,18 +46,6 @@ class Budget:
         length = _PERIOD_S[self.period]
         start = now // length * length
         return start, start + length
-
-
-def parse_joules(amount: str) -> float:
-    """Joules in an amount such as `500J`, `20 Wh` or `1.5kWh`."""
-    match = re.fullmatch(r"\s*(\d+\.?\d*(?:[eE][+-]?\d+)?|\.\d+)\s*([A-Za-z]+)\s*", amount)
-    # Any case will do, but for the M: mWh and MWh are a billion apart.
-    units = {unit if unit[0] == "M" else unit.lower(): joules for unit, joules in _JOULES_PER_UNIT.items()}
-    if not match or not (per_unit := units.get(match[2]) or units.get(match[2].lower())):
-        raise InputError(
-            f"--budget is {amount!r}; give a number and a unit ({', '.join(_JOULES_PER_UNIT)}), such as 1.5kWh"
-        )
-    return float(match[1]) * per_unit
 
 
 def iso_time(unix_s: float | None) -> str | None:

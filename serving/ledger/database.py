@@ -2,11 +2,11 @@
 
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Engine, QueuePool, create_engine, event, inspect, make_url, text
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
@@ -15,6 +15,7 @@ from serving.ledger.schema import REVISION, VERSION_TABLE
 from sweetspot.errors import InputError
 
 _MIGRATION_LOCK = 0x5357_5350  # any number that all our processes agree on
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class Database:
             else:
                 connection.exec_driver_sql("BEGIN")
             yield connection
+
+    def read(self, query: Callable[[Connection], Result]) -> Result:
+        with self.reading() as connection:
+            return query(connection)
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:

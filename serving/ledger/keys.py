@@ -4,6 +4,8 @@ import math
 import secrets
 import time
 import unicodedata
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, RowMapping, func, insert, select, update
@@ -27,26 +29,14 @@ def check_key(name: str, team: str | None, deadline_s: float | None) -> None:
         raise InputError(f"--deadline-s is {deadline_s:g}; give a finite number of seconds, 0 or more")
 
 
-def add_key(
-    database: Database,
-    name: str,
-    *,
-    team: str | None = None,
-    admin: bool = False,
-    budget: Budget | None = None,
-    deadline_s: float | None = None,
-) -> str:
+def add_key(database: Database, name: str, *, budget: Budget | None = None, **columns: Any) -> str:
     """Store a new key and return its secret, which cannot be read again."""
-    check_key(name, team, deadline_s)
+    check_key(name, columns.get("team"), columns.get("deadline_s"))
     secret = _new_secret()
-    values = {"name": name, "team": team, "admin": admin, "deadline_s": deadline_s, **budget_columns(budget)}
+    values = {"admin": False, **columns, **budget_columns(budget), "name": name, "secret_sha256": digest(secret)}
     try:
         with database.writing() as connection:
-            connection.execute(
-                insert(keys).values(
-                    **values, secret_sha256=digest(secret), created_at=time.time(), revision=1, spent_joules=0.0
-                )
-            )
+            connection.execute(insert(keys).values(**values, created_at=time.time(), revision=1, spent_joules=0.0))
     except IntegrityError as error:
         raise InputError(
             f"{database.label} already has a key named {name!r}; choose another name, "
@@ -103,17 +93,12 @@ def list_keys(
     rows = connection.execute(query if key_id is None else query.where(keys.c.id == key_id)).mappings().all()
     live = select(reservations.c.key_id, func.sum(reservations.c.joules)).where(reservations.c.expires_at > now)
     reserved = {row[0]: row[1] for row in connection.execute(live.group_by(reservations.c.key_id))}
-    totals: dict[float, dict[int, float]] = {}
+    totals = _sums_since(connection, usage.c.estimated_joules + usage.c.metered_joules)
     listing = []
     for row in rows:
         budget = _budget(row)
         start, reset = budget.window(now) if budget else (0.0, None)
-        if row["window_start"] == start:
-            spent = row["spent_joules"]
-        else:
-            if start not in totals:
-                totals[start] = _sums_since(connection, start, usage.c.estimated_joules + usage.c.metered_joules)
-            spent = totals[start].get(row["id"], 0.0)
+        spent = row["spent_joules"] if row["window_start"] == start else totals(start).get(row["id"], 0.0)
         held = reserved.get(row["id"], 0.0)
         listing.append(
             {
@@ -133,21 +118,23 @@ def list_keys(
 
 def spending_warnings(connection: Connection, now: float) -> dict[str, list[str]]:
     """By key's name, the profile's warnings on the requests that its `spent_joules` covers."""
-    counts: dict[tuple[float, str], dict[int, float]] = {}
+    counts = {code: _sums_since(connection, usage.c[f"{code}_requests"]) for code in PROFILE_WARNINGS}
     warnings = {}
     for row in connection.execute(select(keys)).mappings().all():
         start = budget.window(now)[0] if (budget := _budget(row)) else 0.0
-        for code in PROFILE_WARNINGS:
-            if (start, code) not in counts:
-                counts[start, code] = _sums_since(connection, start, usage.c[f"{code}_requests"])
-        warnings[row["name"]] = [code for code in PROFILE_WARNINGS if counts[start, code].get(row["id"])]
+        warnings[row["name"]] = [code for code in PROFILE_WARNINGS if counts[code](start).get(row["id"])]
     return warnings
 
 
-def _sums_since(connection: Connection, start: float, value: ColumnElement[Any]) -> dict[int, float]:
-    query = select(usage.c.key_id, func.sum(value))
-    query = query.where(usage.c.day >= int(start // 86400), usage.c.hour >= int(start // 3600))
-    return {row[0]: row[1] for row in connection.execute(query.group_by(usage.c.key_id))}
+def _sums_since(connection: Connection, value: ColumnElement[Any]) -> Callable[[float], dict[int, float]]:
+    """Each key's sum from a time on. Keys mostly share a few periods, so each time is asked for once."""
+
+    def sums(start: float) -> dict[int, float]:
+        since = usage.c.day >= int(start // 86400), usage.c.hour >= int(start // 3600)
+        query = select(usage.c.key_id, func.sum(value)).where(*since).group_by(usage.c.key_id)
+        return {row[0]: row[1] for row in connection.execute(query)}
+
+    return cache(sums)
 
 
 def _budget(row: RowMapping) -> Budget | None:

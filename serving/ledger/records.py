@@ -1,4 +1,4 @@
-"""The values that pass between a gateway and its ledger. Tuples are in the order of their table's columns."""
+"""The values that pass between a gateway and its ledger. Their fields are the columns of its tables."""
 
 import hashlib
 import os
@@ -69,6 +69,57 @@ class Row(NamedTuple):
         return 0.0 if self.reserved_joules is None else max(0.0, charged_joules - self.reserved_joules)
 
 
+@dataclass(slots=True)
+class Totals:
+    """The columns of `usage`. `estimated_joules` is of the requests that no meter has amended."""
+
+    requests: int = 0
+    unserved_requests: int = 0
+    metered_requests: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    estimated_joules: float = 0.0
+    metered_joules: float = 0.0
+    metered_profile_joules: float = 0.0
+    metered_corrected_joules: float = 0.0
+    excess_joules: float = 0.0
+    truncated_requests: int = 0
+    saved_joules: float = 0.0
+    shadow_requests: int = 0
+    shadow_saved_joules: float = 0.0
+    profile_mismatch_requests: int = 0
+    profile_unverified_requests: int = 0
+    stated_joules: float = 0.0
+    """Every estimate, amended or not. Unlike a sum of the others, it never falls by rounding. Not stored."""
+
+    def add(self, row: Row) -> None:
+        if row.concurrency is None:
+            self.unserved_requests += 1
+            return
+        self.requests += 1
+        self.profile_mismatch_requests += row.profile_warning == PROFILE_MISMATCH
+        self.profile_unverified_requests += row.profile_warning == PROFILE_UNVERIFIED
+        self.input_tokens += row.input_tokens
+        self.output_tokens += row.output_tokens
+        self.estimated_joules += row.corrected_joules
+        self.stated_joules += row.corrected_joules
+        self.excess_joules += row.excess_joules(row.corrected_joules)
+        if row.saved_joules is not None and row.shadow:
+            self.shadow_requests += 1
+            self.shadow_saved_joules += row.saved_joules
+        elif row.saved_joules is not None:
+            self.truncated_requests += 1
+            self.saved_joules += row.saved_joules
+
+    def amend(self, row: Row, metered_joules: float) -> None:
+        self.metered_requests += 1
+        self.estimated_joules -= row.corrected_joules
+        self.metered_joules += metered_joules
+        self.metered_profile_joules += row.profile_joules
+        self.metered_corrected_joules += row.corrected_joules
+        self.excess_joules += row.excess_joules(metered_joules) - row.excess_joules(row.corrected_joules)
+
+
 class Amendment(NamedTuple):
     row: Row
     metered_joules: float
@@ -93,7 +144,7 @@ class TimelineStep:
     meter_joules: float = 0.0
 
 
-@dataclass(slots=True)
+@dataclass
 class Batch:
     """What one transaction writes. Meter hours and timeline steps are totals so far, keyed by time and source."""
 
@@ -106,6 +157,4 @@ class Batch:
     heartbeat: bool = False
 
     def __bool__(self) -> bool:
-        return self.heartbeat or any(
-            (self.rows, self.claims, self.amendments, self.releases, self.meters, self.timeline)
-        )
+        return any(vars(self).values())

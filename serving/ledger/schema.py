@@ -3,12 +3,30 @@
 Times are Unix seconds. `hour` and `day` count whole hours and days since the epoch, so they are in UTC.
 """
 
+from typing import Any, get_args, get_type_hints
+
 from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, MetaData, Table, Text
+
+from serving.ledger.records import MeterHour, Row, TimelineStep, Totals
 
 REVISION = "0002"
 VERSION_TABLE = "sweetspot_version"
 
 metadata = MetaData()
+
+
+def _columns(record: type, *, but: tuple[str, ...] = ()) -> list[Column[Any]]:
+    """A column for each field of a record, which may be null if the field may be None."""
+    kinds = {int: BigInteger, float: Double, str: Text, bool: Boolean}
+    hints = {name: get_args(hint) or (hint,) for name, hint in get_type_hints(record).items() if name not in but}
+    return [Column(name, kinds[hint[0]], nullable=len(hint) > 1) for name, hint in hints.items()]
+
+
+def _table(name: str, key: dict[str, Any], *columns: Column[Any]) -> Table:
+    """A table that is stored in the order of its primary key."""
+    primary = (Column(part, kind, primary_key=True, autoincrement=False) for part, kind in key.items())
+    return Table(name, metadata, *primary, *columns, sqlite_with_rowid=False)
+
 
 keys = Table(
     "sweetspot_keys",
@@ -32,96 +50,28 @@ keys = Table(
 )
 
 # A row whose `expires_at` has passed no longer holds budget. It stays as the trace of a request lost in a crash.
-reservations = Table(
+reservations = _table(
     "sweetspot_reservations",
-    metadata,
-    Column("key_id", Integer, primary_key=True, autoincrement=False),
-    Column("id", Text, primary_key=True),
+    {"key_id": Integer, "id": Text},
     Column("gateway", Text, nullable=False),
     Column("joules", Double, nullable=False),
     Column("expires_at", Double, nullable=False),
-    sqlite_with_rowid=False,
 )
 
 # Ids sort by time, so the primary key is the only index that a request has to update.
-requests = Table(
+requests = _table(
     "sweetspot_requests",
-    metadata,
-    Column("id", Text, primary_key=True),
-    Column("started_at", Double, nullable=False),
-    Column("duration_s", Double, nullable=False),
+    {"id": Text},
     Column("key_id", Integer, nullable=False),
-    Column("model", Text, nullable=False),
-    Column("upstream", Text),
-    Column("profile", Text),
-    Column("outcome", Text, nullable=False),
-    Column("input_tokens", BigInteger, nullable=False),
-    Column("cached_tokens", BigInteger, nullable=False),
-    Column("output_tokens", BigInteger, nullable=False),
-    Column("concurrency", Double),
-    Column("profile_joules", Double, nullable=False),
-    Column("corrected_joules", Double, nullable=False),
-    Column("reserved_joules", Double),
-    Column("tokens_before", BigInteger),
-    Column("tokens_after", BigInteger),
-    Column("saved_joules", Double),
-    Column("shadow", Boolean, nullable=False),
+    *_columns(Row, but=("id", "key_id")),
     Column("metered_joules", Double),
-    Column("profile_warning", Text),
-    sqlite_with_rowid=False,
 )
 
 # Hourly totals of `requests`, written in the same transactions. The key's order lets a report group without sorting.
-usage = Table(
-    "sweetspot_usage",
-    metadata,
-    Column("day", Integer, primary_key=True, autoincrement=False),
-    Column("key_id", Integer, primary_key=True, autoincrement=False),
-    Column("model", Text, primary_key=True),
-    Column("hour", Integer, primary_key=True, autoincrement=False),
-    Column("requests", BigInteger, nullable=False),
-    Column("unserved_requests", BigInteger, nullable=False),
-    Column("metered_requests", BigInteger, nullable=False),
-    Column("input_tokens", BigInteger, nullable=False),
-    Column("output_tokens", BigInteger, nullable=False),
-    Column("estimated_joules", Double, nullable=False),
-    Column("metered_joules", Double, nullable=False),
-    Column("metered_profile_joules", Double, nullable=False),
-    Column("metered_corrected_joules", Double, nullable=False),
-    Column("excess_joules", Double, nullable=False),
-    Column("truncated_requests", BigInteger, nullable=False),
-    Column("saved_joules", Double, nullable=False),
-    Column("shadow_requests", BigInteger, nullable=False),
-    Column("shadow_saved_joules", Double, nullable=False),
-    Column("profile_mismatch_requests", BigInteger, nullable=False, server_default="0"),
-    Column("profile_unverified_requests", BigInteger, nullable=False, server_default="0"),
-    sqlite_with_rowid=False,
-)
+_CELL = {"day": Integer, "key_id": Integer, "model": Text, "hour": Integer}
+usage = _table("sweetspot_usage", _CELL, *_columns(Totals, but=("stated_joules",)))
 
-meters = Table(
-    "sweetspot_meters",
-    metadata,
-    Column("hour", Integer, primary_key=True, autoincrement=False),
-    Column("gateway", Text, primary_key=True),
-    Column("source", Text, primary_key=True),
-    Column("metered_s", Double, nullable=False),
-    Column("unmetered_s", Double, nullable=False),
-    Column("meter_joules", Double, nullable=False),
-    Column("idle_joules", Double, nullable=False),
-    Column("withheld_joules", Double, nullable=False),
-    sqlite_with_rowid=False,
-)
+meters = _table("sweetspot_meters", {"hour": Integer, "gateway": Text, "source": Text}, *_columns(MeterHour))
 
 # What the dashboard draws. Rows are deleted after a day.
-timeline = Table(
-    "sweetspot_timeline",
-    metadata,
-    Column("start", BigInteger, primary_key=True, autoincrement=False),
-    Column("gateway", Text, primary_key=True),
-    Column("source", Text, primary_key=True),
-    Column("request_s", Double, nullable=False),
-    Column("estimated_joules", Double, nullable=False),
-    Column("metered_s", Double, nullable=False),
-    Column("meter_joules", Double, nullable=False),
-    sqlite_with_rowid=False,
-)
+timeline = _table("sweetspot_timeline", {"start": BigInteger, "gateway": Text, "source": Text}, *_columns(TimelineStep))

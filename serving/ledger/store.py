@@ -17,9 +17,8 @@ from sqlalchemy import PoolProxiedConnection, Table
 
 from serving.ledger.budgets import Budget, Claim, Denial, Grant, admit
 from serving.ledger.database import Database
-from serving.ledger.records import NO_KEY, TIMELINE_KEPT_S, Amendment, Batch, Row
+from serving.ledger.records import NO_KEY, TIMELINE_KEPT_S, Amendment, Batch, Row, Totals
 from serving.ledger.schema import keys, meters, requests, reservations, timeline, usage
-from serving.ledger.totals import Totals
 
 _IDS_A_QUERY = 200
 _totals_in_order = attrgetter(*(column.name for column in usage.c if not column.primary_key))

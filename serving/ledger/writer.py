@@ -4,6 +4,7 @@ import asyncio
 import logging
 import threading
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
 
@@ -11,7 +12,7 @@ import orjson
 
 from serving.ledger.budgets import Claim, Denial, Grant
 from serving.ledger.database import describe
-from serving.ledger.records import Amendment, Batch, Row
+from serving.ledger.records import Batch, Row
 from serving.ledger.store import Store
 
 logger = logging.getLogger("sweetspot.ledger")
@@ -20,15 +21,13 @@ _RETRY_S = 0.5
 _RETRIED_ROWS_PER_S = 20_000
 
 
+@dataclass(slots=True)
 class _Round:
     """A batch and the requests that wait for it. `decisions` is parallel to the batch's claims."""
 
-    __slots__ = ("batch", "commits", "decisions")
-
-    def __init__(self) -> None:
-        self.batch = Batch()
-        self.commits: list[asyncio.Future[bool]] = []
-        self.decisions: list[asyncio.Future[Grant | Denial | None]] = []
+    batch: Batch = field(default_factory=Batch)
+    commits: list[asyncio.Future[bool]] = field(default_factory=list)
+    decisions: list[asyncio.Future[Grant | Denial | None]] = field(default_factory=list)
 
     def give_up(self) -> None:
         for commit in self.commits:
@@ -75,9 +74,6 @@ class Writer:
         else:
             committed.set_result(False)
         return committed
-
-    def amend(self, row: Row, metered_joules: float) -> None:
-        self.pending().amendments.append(Amendment(row, metered_joules))
 
     async def reserve(self, claim: Claim) -> Grant | Denial | None:
         """The ledger's decision on a claim, or None if it cannot be asked."""

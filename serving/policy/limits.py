@@ -5,7 +5,7 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sweetspot import Cost
+from serving.policy.pricing import Pricing
 
 UNBOUNDED = 10**9
 """Stands for a length that nothing limits."""
@@ -28,21 +28,6 @@ class Limits(NamedTuple):
 
     def tightened(self, other: "Limits") -> "Limits":
         return Limits(*(b if a is None else a if b is None else min(a, b) for a, b in zip(self, other, strict=True)))
-
-
-class Pricing(NamedTuple):
-    """Prices `prompts` prompts of one length, each answered `choices` times."""
-
-    cost: Cost
-    concurrency: float
-    prompts: int = 1
-    choices: int = 1
-    extra_joules: float = 0.0
-    """Work that tokens do not describe, such as a vision tower's."""
-
-    def joules(self, input_tokens: float, output_tokens: float, cached_tokens: float = 0) -> float:
-        decode = self.choices * self.cost.decode(input_tokens, output_tokens, self.concurrency)
-        return self.prompts * (self.cost.prefill(input_tokens, cached_tokens) + decode) + self.extra_joules
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +56,7 @@ class Gate:
             return self.wanted_tokens
         # The price is quadratic in the output length, so each limit allows the lengths between two roots.
         pricing = self.pricing
-        sequences = pricing.prompts * pricing.choices
+        sequences = pricing.sequences
         constant = pricing.joules(input_tokens, 0, cached_tokens)
         square = sequences * pricing.cost.output_squared
         linear = sequences * pricing.cost.decode(input_tokens, 1, pricing.concurrency) - square

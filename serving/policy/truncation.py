@@ -26,6 +26,15 @@ class Message(NamedTuple):
     """The id of the tool call whose result it is."""
 
 
+class Truncation(NamedTuple):
+    tokens_before: int
+    tokens_after: int
+    messages_dropped: int
+    messages_shortened: int
+    saved_joules: float
+    """Against sending everything, at the plan's concurrency and with the cache hits expected either way."""
+
+
 class Selection(NamedTuple):
     kept: list[int]
     """Indices of the messages to send, in order."""

@@ -2,6 +2,5 @@
 
 from serving.scheduling.jobs import Job, NoReplica
 from serving.scheduling.scheduler import Scheduler, Slot
-from serving.scheduling.settings import SchedulingSettings
 
-__all__ = ["Job", "NoReplica", "Scheduler", "SchedulingSettings", "Slot"]
+__all__ = ["Job", "NoReplica", "Scheduler", "Slot"]

@@ -4,11 +4,11 @@ import bisect
 import itertools
 import math
 
+from serving.config import SchedulingSettings
 from serving.policy.holding import how_many_to_send, in_turns
 from serving.scheduling.fleet import Fleet
 from serving.scheduling.forecast import Forecast
 from serving.scheduling.jobs import Entry, Job
-from serving.scheduling.settings import SchedulingSettings
 from sweetspot import Profile
 
 # Timers fire late, and a release takes time, so the queue goes this much before the first deadline.

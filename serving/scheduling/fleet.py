@@ -4,9 +4,9 @@ import bisect
 from collections import OrderedDict
 from collections.abc import Hashable
 
+from serving.config import SchedulingSettings
 from serving.policy.routing import Option, balance, pack
 from serving.scheduling.jobs import Entry
-from serving.scheduling.settings import SchedulingSettings
 from sweetspot import Cost, InputError, Profile
 
 _REMEMBERED_CONVERSATIONS = 50_000
@@ -76,6 +76,12 @@ class Fleet:
         self._busy: set[int] = set()
         self._unhealthy: set[int] = set()
         self._homes: OrderedDict[Hashable, int] = OrderedDict()
+
+    def add(self) -> int:
+        """One more replica. Its number is never given to another."""
+        self._idle.append(len(self._replicas))
+        self._replicas.append(_Replica(self._time))
+        return self._idle[-1]
 
     def set_healthy(self, replica: int, healthy: bool) -> None:
         (self._unhealthy.discard if healthy else self._unhealthy.add)(replica)

@@ -3,23 +3,23 @@
 import asyncio
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 
+from serving.config import SchedulingSettings
 from serving.scheduling.dispatcher import Dispatcher
 from serving.scheduling.jobs import Entry, Job, NoReplica
-from serving.scheduling.settings import SchedulingSettings
 from sweetspot import Profile
 
 
+@dataclass(slots=True)
 class Slot:
     """A request's place on a replica, until it is released."""
 
-    __slots__ = ("_dispatcher", "_entry", "held_s", "replica")
-
-    def __init__(self, dispatcher: Dispatcher, entry: Entry, replica: int) -> None:
-        self.replica, self.held_s = replica, entry.held_s
-        self._dispatcher = dispatcher
-        self._entry: Entry | None = entry
+    replica: str
+    held_s: float
+    _dispatcher: Dispatcher
+    _entry: Entry | None
 
     def release(self, output_tokens: float | None = None) -> None:
         """Give the answer's length if it ran to its end. Later calls do nothing."""
@@ -31,8 +31,9 @@ class Slot:
 class Scheduler:
     """One for each model. Call it only from the event loop's thread."""
 
-    def __init__(self, profile: Profile, replica_names: Sequence[str], settings: SchedulingSettings) -> None:
-        self._dispatcher = Dispatcher(profile, len(replica_names), settings)
+    def __init__(self, profile: Profile, settings: SchedulingSettings) -> None:
+        self._dispatcher = Dispatcher(profile, 0, settings)
+        self._names: dict[int, str] = {}
         self._waiting: dict[Entry, asyncio.Future[None]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due_s = math.inf
@@ -42,19 +43,24 @@ class Scheduler:
     def held(self) -> int:
         return len(self._waiting)
 
-    async def acquire(self, job: Job, exclude: frozenset[int] = frozenset()) -> Slot:
+    async def acquire(self, job: Job, exclude: Collection[str] = ()) -> Slot:
         """Wait while the job is held; cancelling drops it. A retry, which excludes a replica, is not held again."""
-        entry = self._dispatcher.enter(job, time.monotonic(), exclude)
+        barred = frozenset(n for n, name in self._names.items() if name in exclude) if exclude else frozenset()
+        entry = self._dispatcher.enter(job, time.monotonic(), barred)
         leaving = self._dispatcher.submit(entry, may_hold=not (self._draining or exclude))
         self._wake(leaving)
         if entry not in leaving:
             await self._hold(entry)
         if entry.replica is None:
             raise NoReplica
-        return Slot(self._dispatcher, entry, entry.replica)
+        return Slot(self._names[entry.replica], entry.held_s, self._dispatcher, entry)
 
-    def set_healthy(self, replica: int, healthy: bool) -> None:
-        self._dispatcher.fleet.set_healthy(replica, healthy)
+    def set_replicas(self, healthy: Mapping[str, bool]) -> None:
+        """Give every replica by its name. One that is left out gets no more requests, and finishes those it has."""
+        fleet = self._dispatcher.fleet
+        self._names |= {fleet.add(): name for name in healthy if name not in self._names.values()}
+        for number, name in self._names.items():
+            fleet.set_healthy(number, healthy.get(name, False))
 
     def drain(self) -> None:
         """Release the queue, and hold nothing from now on."""

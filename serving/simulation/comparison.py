@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from serving.scheduling.settings import SchedulingSettings
+from serving.config import SchedulingSettings
 from serving.simulation.replay import Policy, Replay
 from sweetspot import Profile
 from sweetspot.traffic.log import RequestLog

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from serving.config import SchedulingSettings
 from serving.scheduling.dispatcher import Dispatcher
 from serving.scheduling.jobs import Entry, Job
-from serving.scheduling.settings import SchedulingSettings
 from sweetspot import InputError, Profile
 from sweetspot.tables.values import Floats
 from sweetspot.traffic.batching import SimulatedEngine, Timeline

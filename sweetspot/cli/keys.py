@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 import click
 
 from serving.ledger import keys
-from serving.ledger.budgets import PERIODS, Budget, parse_joules
+from serving.ledger.budgets import PERIODS, Budget
 from serving.ledger.database import opened
 from serving.ledger.records import KEY_CACHE_S
 from sweetspot.cli.output import figure, json_option, print_json, print_table
 from sweetspot.errors import InputError
+from sweetspot.quantities import parse_joules
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

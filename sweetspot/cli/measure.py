@@ -87,7 +87,7 @@ def _plan(time_budget: str | None, energy_budget: str | None, repeats: int | Non
     if time_budget is not None or energy_budget is not None:
         budget = planning.Budget(
             math.inf if time_budget is None else parse_seconds(time_budget, "--time-budget"),
-            math.inf if energy_budget is None else parse_joules(energy_budget, "--energy-budget"),
+            math.inf if energy_budget is None else parse_joules(energy_budget, "--energy-budget", quota=False),
             options["target_error"],
         )
     cells = planning.grid(options["inputs"], options["outputs"], options["loads"], options["shares"])

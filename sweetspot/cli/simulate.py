@@ -8,7 +8,7 @@ import click
 from rich.console import Console
 from rich.progress import track
 
-from serving.scheduling import SchedulingSettings
+from serving.config import SchedulingSettings, load_config
 from serving.simulation.comparison import Outcome, compare, packing, policies
 from serving.simulation.replay import replay
 from serving.simulation.sizing import MAX_REPLICAS, Hour, recommend
@@ -116,8 +116,6 @@ def _set_up(
 ) -> tuple[Profile, int, SchedulingSettings]:
     settings = SchedulingSettings()
     if config is not None:
-        from serving.config import load_config
-
         models = load_config(config).models
         matches = [each for each in models if model in (None, each.name)]
         if len(matches) != 1:

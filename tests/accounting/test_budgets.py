@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from serving.accounting.refusals import over_budget
-from serving.ledger.budgets import Budget, Claim, Denial, Grant, admit, iso_time, parse_joules
+from serving.ledger.budgets import Budget, Claim, Denial, Grant, admit, iso_time
 from sweetspot import InputError
+from sweetspot.quantities import parse_joules
 
 amounts = st.floats(0, 1e5)
 

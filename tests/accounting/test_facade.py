@@ -6,8 +6,11 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from serving.accounting import Accounting, AccountingSettings, Refusal, Upstream, Usage
+from serving.accounting.facade import Accounting
+from serving.config import AccountingSettings
+from serving.errors import ApiError
 from serving.ledger.records import KEY_CACHE_S
+from serving.policy.pricing import Pricing, Usage
 from sweetspot import InputError, load_profile, predict
 from tests.accounting.books import add_key, balance, rows, totals
 from tests.accounting.programs import free_port
@@ -18,8 +21,9 @@ SMALL = "llama-3.2-1b@h100-trtllm"
 
 @asynccontextmanager
 async def running(ledger=None, upstreams=None, **settings):
-    upstreams = upstreams or [Upstream("u", "m", load_profile(PROFILE))]
-    accounting = Accounting(AccountingSettings(ledger=ledger, **settings), upstreams)
+    accounting = Accounting(AccountingSettings(ledger=ledger, **settings))
+    for upstream in upstreams or [("u", "m", load_profile(PROFILE))]:
+        accounting.metering.add(*upstream)
     await accounting.start()
     try:
         yield accounting
@@ -27,10 +31,10 @@ async def running(ledger=None, upstreams=None, **settings):
         await accounting.stop()
 
 
-async def reserve(accounting, secret=None, model="m", **options):
+async def reserve(accounting, secret=None, model="m", cap=10, **pricing):
     key = await accounting.authenticate(secret and f"Bearer {secret}")
-    options = {"input_tokens": 100, "max_output_tokens": 10, "client_capped": True, **options}
-    return await accounting.reserve(key, model, **options)
+    cost = accounting.metering.accounts["u"].profiles[model].energy
+    return await accounting.reserve(key, model, Pricing(cost, 1, **pricing), 100, cap, client_capped=True)
 
 
 def alone(output_tokens=10, profile=PROFILE):
@@ -44,7 +48,7 @@ def test_only_the_first_settlement_counts_and_excess_is_reported(ledger):
         async with running(ledger) as accounting:
             ticket = await reserve(accounting, secret)
             assert balance(ledger)["reserved_joules"] == pytest.approx(alone())
-            ticket.dispatched("u")
+            ticket.dispatched(accounting.metering.accounts["u"])
             assert ticket.settle("ok", Usage(100, 30)) is ticket.settle("error", None)
             assert await ticket.written() and len(rows(ledger)) == 1
 
@@ -76,7 +80,7 @@ def test_a_request_that_outlasts_the_reservation_ttl_keeps_its_reservation(sqlit
         async with running(sqlite_ledger, reservation_ttl_s=2) as accounting:
             await reserve(accounting, secret)
             await asyncio.sleep(2.5)
-            with pytest.raises(Refusal, match="other requests"):
+            with pytest.raises(ApiError, match="other requests"):
                 await reserve(accounting, secret)
 
     asyncio.run(main())
@@ -87,8 +91,8 @@ def test_absurd_usage_does_not_block_the_ledger(ledger, usage):
     async def main():
         async with running(ledger) as accounting:
             ticket = await reserve(accounting)
-            ticket.dispatched("u")
-            return math.isfinite(ticket.settle("ok", usage).energy_joules) and await ticket.written()
+            ticket.dispatched(accounting.metering.accounts["u"])
+            return math.isfinite(ticket.settle("ok", usage).corrected_joules) and await ticket.written()
 
     assert asyncio.run(main())
 
@@ -98,9 +102,9 @@ def test_an_absurd_cap_is_refused_for_its_price(sqlite_ledger):
 
     async def main():
         async with running(sqlite_ledger) as accounting:
-            await reserve(accounting, secret, max_output_tokens=10**400, sequences=10**400)
+            await reserve(accounting, secret, cap=10**400, choices=10**400)
 
-    with pytest.raises(Refusal, match="energy budget"):
+    with pytest.raises(ApiError, match="energy budget"):
         asyncio.run(main())
 
 
@@ -112,7 +116,7 @@ def test_extra_joules_are_reserved_and_charged_only_if_the_engine_worked(sqlite_
             for usage in (Usage(100, 10), None):
                 ticket = await reserve(accounting, secret, extra_joules=500)
                 assert ticket.reserved_joules == pytest.approx(alone() + 500)
-                ticket.dispatched("u")
+                ticket.dispatched(accounting.metering.accounts["u"])
                 ticket.settle("ok", usage)
 
     asyncio.run(main())
@@ -121,14 +125,14 @@ def test_extra_joules_are_reserved_and_charged_only_if_the_engine_worked(sqlite_
 
 def test_two_models_on_one_engine_keep_their_own_profiles(sqlite_ledger):
     secret = add_key(sqlite_ledger, joules=1e6)
-    upstreams = [Upstream("u", "m", load_profile(PROFILE)), Upstream("u", "small", load_profile(SMALL))]
+    upstreams = [("u", "m", load_profile(PROFILE)), ("u", "small", load_profile(SMALL))]
 
     async def main():
         async with running(sqlite_ledger, upstreams) as accounting:
             for model, profile in (("m", PROFILE), ("small", SMALL)):
                 ticket = await reserve(accounting, secret, model)
-                ticket.dispatched("u")
-                charged = ticket.settle("ok", Usage(100, 10)).energy_joules
+                ticket.dispatched(accounting.metering.accounts["u"])
+                charged = ticket.settle("ok", Usage(100, 10)).corrected_joules
                 assert charged == ticket.reserved_joules == pytest.approx(alone(profile=profile))
 
     asyncio.run(main())
@@ -145,20 +149,20 @@ def test_keys_are_needed_from_the_moment_that_one_exists(sqlite_ledger, header):
             assert (key.name, key.team, key.deadline_s) == ("alice", "search", 20)
             await accounting.authenticate(header and header.format(secret))
 
-    with pytest.raises(Refusal, match="API key"):
+    with pytest.raises(ApiError, match="API key"):
         asyncio.run(main())
 
 
 def test_meters_that_count_the_same_gpu_are_refused(engines):
     meter, profile = engines().meter, load_profile(PROFILE)
-    upstreams = [Upstream("a", "m", profile, meter), Upstream("b", "n", profile, meter.removesuffix("/v1"))]
+    upstreams = [("a", "m", profile, meter), ("b", "n", profile, meter.removesuffix("/v1"))]
     with pytest.raises(InputError, match="charged twice"):
-        asyncio.run(Accounting(AccountingSettings(), upstreams).start())
+        asyncio.run(running(upstreams=upstreams).__aenter__())
 
 
 def test_a_meter_out_of_reach_does_not_stop_the_start_but_a_wrong_one_does():
     async def status(meter):
-        async with running(upstreams=[Upstream("u", "m", load_profile(PROFILE), meter)]) as accounting:
+        async with running(upstreams=[("u", "m", load_profile(PROFILE), meter)]) as accounting:
             return accounting.status()
 
     assert asyncio.run(status(f"trtllm:http://127.0.0.1:{free_port()}")) == {
@@ -170,5 +174,5 @@ def test_a_meter_out_of_reach_does_not_stop_the_start_but_a_wrong_one_does():
 
 
 def test_without_a_ledger_no_database_library_is_loaded():
-    check = "import sys, serving.accounting; sys.exit('sqlalchemy' in sys.modules)"
+    check = "import sys, serving.server; sys.exit('sqlalchemy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from serving.accounting import Budget
+from serving.ledger.budgets import Budget
 from serving.ledger.database import open_database
 from serving.ledger.keys import add_key
 from serving.ledger.schema import requests

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from serving.api.dialects import CHAT
 from serving.config import TruncationConfig
-from serving.counting.counter import Counter, PricedPart
-from serving.counting.template import ChatTemplate
-from serving.counting.tokenizer import ESTIMATE, UPPER_BOUND, load_tokenizer
-from serving.dialects import CHAT
-from serving.planning import Planner
+from serving.preparing.counting.counter import Counter, PricedPart
+from serving.preparing.counting.template import ChatTemplate
+from serving.preparing.counting.tokenizer import ESTIMATE, UPPER_BOUND, load_tokenizer
+from serving.preparing.planner import Planner
 from sweetspot import DEFAULT_PROFILE, InputError, load_profile
 from tests.gateway.chats import SYSTEM, assistant, conversation, tool_exchange, user, words
 from tests.gateway.harness import HELLO, TOKENIZER

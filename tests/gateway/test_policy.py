@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 import sweetspot
 from benchmarks.truncation import prefix_reuse
-from serving.counting.tokenizer import load_tokenizer
-from serving.policy.limits import UNBOUNDED, Gate, Limits, Pricing
+from serving.policy.limits import UNBOUNDED, Gate, Limits
+from serving.policy.pricing import Pricing
 from serving.policy.truncation import Message, select
+from serving.preparing.counting.tokenizer import load_tokenizer
 
 COST = sweetspot.load_profile(sweetspot.DEFAULT_PROFILE).energy
 FULL_LOAD = Pricing(COST, 1000)

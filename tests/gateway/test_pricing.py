@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import sweetspot
-from serving.upstream import Load
+from serving.metering.load import Load
 from tests.gateway.engine import MODEL, answering, chunk, streaming
 from tests.gateway.harness import HELLO
 

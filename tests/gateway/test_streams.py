@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sweetspot
-from serving.streams import ChunkStream
+from serving.api.dialects.chat import ChunkStream
 from tests.gateway.engine import MODEL, chunk, event, streaming, usage
 from tests.gateway.harness import HELLO
 

@@ -10,15 +10,14 @@ from hypothesis import strategies as st
 import salicache
 import sweetspot
 from benchmarks.vllm_video import report
-from serving.config import TruncationConfig
-from serving.counting.counter import Counter
-from serving.counting.tokenizer import ESTIMATE
+from serving.config import TruncationConfig, VideoSettings
 from serving.errors import ApiError
-from serving.planning import Planner
 from serving.policy.limits import Limits
-from serving.video.costs import Clip, Costs
-from serving.video.fitting import VideoPart, fit, videos_in
-from serving.video.settings import VideoSettings
+from serving.preparing.counting.counter import Counter
+from serving.preparing.counting.tokenizer import ESTIMATE
+from serving.preparing.planner import Planner
+from serving.preparing.video.costs import Clip, Costs
+from serving.preparing.video.fitting import VideoPart, fit, videos_in
 
 GEOMETRY = salicache.model_geometry("llava-onevision-7b")
 PLANNER = Planner(sweetspot.load_profile(sweetspot.DEFAULT_PROFILE), Counter(ESTIMATE, 1024), TruncationConfig())

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serving.scheduling import Job, NoReplica, Scheduler, SchedulingSettings
+from serving.config import SchedulingSettings
+from serving.scheduling import Job, NoReplica, Scheduler
 from serving.scheduling.dispatcher import Dispatcher
 from sweetspot import load_profile
 
@@ -93,7 +94,8 @@ def test_every_request_goes_once_and_in_time(arrivals, replicas):
 
 def test_on_the_event_loop_a_leaver_is_dropped_and_draining_releases_the_rest():
     async def scenario():
-        scheduler = Scheduler(PROFILE, ["a"], SchedulingSettings())
+        scheduler = Scheduler(PROFILE, SchedulingSettings())
+        scheduler.set_replicas({"a": True})
         waiting = Job(input_tokens=10, deadline_s=500)
         leaver, racer, stayer = tasks = [asyncio.create_task(scheduler.acquire(waiting)) for _ in range(3)]
         await asyncio.sleep(0)
@@ -107,7 +109,7 @@ def test_on_the_event_loop_a_leaver_is_dropped_and_draining_releases_the_rest():
         stayer.result().release(5)
         assert scheduler._dispatcher.fleet.steps_left(0) == (0, 0)
         assert (await scheduler.acquire(waiting)).held_s == 0
-        scheduler.set_healthy(0, False)
+        scheduler.set_replicas({"a": False})
         with pytest.raises(NoReplica):
             await scheduler.acquire(waiting)
 
@@ -116,12 +118,27 @@ def test_on_the_event_loop_a_leaver_is_dropped_and_draining_releases_the_rest():
 
 def test_the_timer_releases_at_each_new_deadline():
     async def scenario():
-        scheduler = Scheduler(PROFILE, ["a"], SchedulingSettings())
+        scheduler = Scheduler(PROFILE, SchedulingSettings())
+        scheduler.set_replicas({"a": True})
         for _ in range(2):
             jobs = (Job(input_tokens=10, deadline_s=deadline_s) for deadline_s in (500, 0.05))
             slots = await asyncio.wait_for(asyncio.gather(*map(scheduler.acquire, jobs)), 60)
             assert all(slot.held_s > 0 for slot in slots)
             for slot in slots:
                 slot.release()
+
+    asyncio.run(scenario())
+
+
+def test_replicas_come_and_go_by_name_while_requests_run():
+    async def scenario():
+        scheduler, job = Scheduler(PROFILE, SchedulingSettings()), Job(input_tokens=10)
+        scheduler.set_replicas({"a": True, "b": True})
+        running = await scheduler.acquire(job, exclude=["b"])
+        scheduler.set_replicas({"c": True, "b": True})
+        assert {(await scheduler.acquire(job)).replica for _ in range(4)} == {"b", "c"}
+        running.release(5)
+        scheduler.set_replicas({"a": True})
+        assert running.replica == (await scheduler.acquire(job)).replica == "a"
 
     asyncio.run(scenario())

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from serving.scheduling import SchedulingSettings
+from serving.config import SchedulingSettings
 from serving.simulation.replay import Policy, replay
 from sweetspot import load_profile
 from sweetspot.traffic.estimate import estimate

@@ -1,0 +1,1 @@
+"""Requests as they come in: who waits for the answer, the limits on size, and the dialects."""

@@ -1,0 +1,126 @@
+"""Whoever waits for an answer: a client's connection, or the gateway itself."""
+
+import asyncio
+from collections.abc import Iterable
+from types import TracebackType
+from typing import Any, NamedTuple, Self
+
+from starlette.types import Message, Receive, Send
+
+from serving.errors import ApiError
+
+Headers = list[tuple[bytes, bytes]]
+
+JSON_TYPE = (b"content-type", b"application/json")
+
+
+class Patience(NamedTuple):
+    """A timeout and the error that it gives; `message` has a place for the seconds."""
+
+    seconds: float
+    status: int
+    code: str
+    message: str
+
+
+class Caller:
+    """Inside `with caller:`, a timeout or `abort` interrupts any wait with an `ApiError`.
+
+    The answer goes to `send` as ASGI messages.
+    """
+
+    def __init__(self, send: Send) -> None:
+        self.send = send
+        self.answer_started = False
+        self.answer_headers: Headers = []
+        """Added to whatever is answered."""
+        self.held_bytes = 0
+        self.progressed = True
+        self._task: asyncio.Task[Any] | None = None
+        self._reason: ApiError | None = None
+        self._patience: Patience | None = None
+        self._progressed_s = 0.0
+
+    def __enter__(self) -> Self:
+        if self._reason is not None:
+            raise self._reason
+        self._task = asyncio.current_task()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
+        task, self._task, self._patience = self._task, None, None
+        if self._reason is not None and task is not None and task.uncancel() == 0 and kind is asyncio.CancelledError:
+            raise self._reason from None
+
+    def abort(self, reason: ApiError) -> None:
+        if self._reason is None:
+            self._reason = reason
+            if self._task is not None:
+                self._task.cancel()
+
+    def wait_at_most(self, patience: Patience | None) -> None:
+        """Abort if this long passes without `progressed` being set."""
+        self._patience, self.progressed = patience, True
+
+    def check_progress(self, now_s: float) -> None:
+        """Called some ten times a second for all callers, which costs far less than a timer for each read."""
+        if self.progressed:
+            self.progressed, self._progressed_s = False, now_s
+        elif self._patience is not None and now_s - self._progressed_s >= self._patience.seconds:
+            seconds, status, code, message = self._patience
+            self.abort(ApiError(status, code, message.format(seconds), outcome="timeout"))
+
+    async def start(self, status: int, headers: Iterable[tuple[bytes, bytes]]) -> None:
+        self.answer_started = True
+        await self.send({"type": "http.response.start", "status": status, "headers": [*headers, *self.answer_headers]})
+
+    async def finish(self, data: bytes) -> None:
+        await self.send({"type": "http.response.body", "body": data})
+
+    async def answer(self, status: int, body: bytes, headers: Iterable[tuple[bytes, bytes]] = (JSON_TYPE,)) -> None:
+        await self.start(status, [*headers, (b"content-length", b"%d" % len(body))])
+        await self.finish(body)
+
+
+class Collector(Caller):
+    """Keeps the answer in memory."""
+
+    def __init__(self) -> None:
+        super().__init__(self._keep)
+        self.status, self.body = 0, b""
+
+    async def _keep(self, message: Message) -> None:
+        self.status = message.get("status", self.status)
+        self.body += message.get("body", b"")
+
+
+class Connection(Caller):
+    """A client, spoken to in plain ASGI so that its leaving is noticed at once."""
+
+    def __init__(self, receive: Receive, send: Send) -> None:
+        super().__init__(send)
+        self._receive = receive
+        self._watcher: asyncio.Task[None] | None = None
+
+    def close(self) -> None:
+        if self._watcher is not None:
+            self._watcher.cancel()
+
+    async def read_piece(self) -> tuple[bytes, bool]:
+        """The next piece of the body, and whether more follows. After the last, the connection is watched."""
+        message = await self._receive()
+        if message["type"] == "http.disconnect":
+            raise left()
+        more = message.get("more_body", False)
+        if not more:
+            self._watcher = asyncio.get_running_loop().create_task(self._watch())
+        return message.get("body", b""), more
+
+    async def _watch(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self.abort(left())
+
+
+def left() -> ApiError:
+    return ApiError(499, "client_closed_request", "The client closed the connection.", outcome="disconnect")

@@ -1,0 +1,140 @@
+"""Following an engine's server-sent events. Almost all pass as the bytes that came; only the ending is rewritten."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+
+from serving.errors import ApiError
+
+Json = dict[str, Any]
+
+_SAMPLE_BYTES = 16 * 1024
+_LINE_END = re.compile(rb"\r\n?")
+
+
+class EventStream(ABC):
+    """Splits what an engine sends into events. A dialect's subclass knows their meaning."""
+
+    markers: tuple[bytes, bytes]
+    """Only events that come with one of these are inspected."""
+
+    def __init__(self, wants_usage: bool = False, sequences: int = 1) -> None:
+        self.usage: Json | None = None
+        self.done = False
+        self._wants_usage, self._sequences = wants_usage, sequences
+        self._partial = b""
+        self._held: Json | None = None  # the event that may turn out to be the last, and so carry the energy
+        self._last = b""
+        self._sample: list[bytes] = []
+        self._sampled_bytes = self._passed_bytes = 0
+
+    def feed(self, data: bytes) -> bytes:
+        """Take what one read gave, and return the whole events that can go on now."""
+        if self._partial or not data.endswith(b"\n\n") or b"\r" in data:
+            data = self._whole_events(data)
+        if self._held is not None or self.markers[0] in data or self.markers[1] in data:
+            data = b"".join(map(self._inspect, data.split(b"\n\n")))
+        if data:
+            if data[0] != 58 or b"\ndata:" in data:  # not just a comment
+                self._last = data
+            self._passed_bytes += len(data)
+            if self._sampled_bytes < _SAMPLE_BYTES:
+                self._sample.append(data)
+                self._sampled_bytes += len(data)
+        return data
+
+    def end_of_input(self) -> bytes:
+        """Some servers leave the blank line off their last event. Half an event is dropped."""
+        rest, self._partial = self._partial, b""
+        return self.feed(rest + b"\n\n") if payload_of(rest) == b"[DONE]" or parse_event(rest) is not None else b""
+
+    @property
+    def failed(self) -> bool:
+        """Whether the engine's last word was an error."""
+        last = self._last_event()
+        return bool(last.get("error")) or "error" in (last.get("object"), last.get("type"))
+
+    @property
+    @abstractmethod
+    def complete(self) -> bool:
+        """Whether the engine said that it had finished."""
+
+    def written(self) -> tuple[str, float]:
+        """A sample of the text that has passed, and how many times as much there was in all."""
+        events = [event for data in self._sample for raw in data.split(b"\n\n") if (event := parse_event(raw))]
+        text = "".join(text for event in events for text in generated_texts([event.get("choices"), event.get("delta")]))
+        return text, self._passed_bytes / max(1, self._sampled_bytes)
+
+    @abstractmethod
+    def ending(self, energy: Json, counted_usage: Json) -> bytes:
+        """The end of a complete stream."""
+
+    @abstractmethod
+    def failure(self, energy: Json, error: ApiError | None) -> bytes:
+        """The end of a stream that died. `error` is None if the engine has sent its own."""
+
+    @abstractmethod
+    def _inspect(self, raw: bytes) -> bytes:
+        """Note what an event says, and return what can go on now."""
+
+    def _whole_events(self, data: bytes) -> bytes:
+        data = self._partial + data
+        # Only CR and LF end a line, never U+2028 or U+0085. A final CR may be the first half of a CRLF.
+        unsure = b"\r" if data.endswith(b"\r") else b""
+        if b"\r" in data:
+            data = _LINE_END.sub(b"\n", data.removesuffix(unsure))
+        events, separator, rest = data.rpartition(b"\n\n")
+        self._partial = rest + unsure
+        return events + separator
+
+    def _last_event(self) -> Json:
+        return next((event for raw in reversed(self._last.split(b"\n\n")) if (event := parse_event(raw))), {})
+
+
+def parse_json(data: bytes) -> Json | None:
+    """An engine's JSON object; None if it is anything else."""
+    try:
+        value = orjson.loads(data)
+    except ValueError:
+        try:
+            value = json.loads(data)  # Python's servers write a log probability of -Infinity, which is not JSON
+        except (ValueError, RecursionError):
+            return None
+    return value if isinstance(value, dict) else None
+
+
+def generated_texts(value: Any) -> Iterator[str]:
+    """The text that the model wrote, in choices, deltas or output items."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from generated_texts(item)
+    elif isinstance(value, dict):
+        for name in ("text", "delta", "message", "content", "refusal", "tool_calls", "function", "name", "arguments"):
+            yield from generated_texts(value.get(name))
+        yield from generated_texts(value.get("reasoning") or value.get("reasoning_content"))
+
+
+def payload_of(raw: bytes) -> bytes:
+    return b"\n".join([line[5:].strip() for line in raw.split(b"\n") if line.startswith(b"data:")])
+
+
+def parse_event(raw: bytes) -> Json | None:
+    payload = payload_of(raw)
+    return parse_json(payload) if payload.startswith(b"{") else None
+
+
+def write_event(value: Json) -> bytes:
+    try:
+        return b"data: %s\n\n" % orjson.dumps(value)
+    except TypeError:  # half of a surrogate pair, which only the standard library can write
+        return b"data: %s\n\n" % json.dumps(value).encode()
+
+
+def energy_comment(energy: Json) -> bytes:
+    return b": energy %s\n\n" % orjson.dumps(energy)

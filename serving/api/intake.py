@@ -1,0 +1,114 @@
+"""The limits on what comes in: requests in flight, body size and JSON depth."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import orjson
+
+from serving.api.caller import Caller, Connection, Patience
+from serving.config import GatewayConfig
+from serving.errors import ApiError, busy
+
+_NESTING = frozenset((dict, list))
+# Planning a body of this size holds the loop for some tens of milliseconds at worst; a larger one goes to a thread.
+_INLINE_BYTES = 32 * 1024
+_PLANNING_THREADS = 4
+
+Result = TypeVar("Result")
+
+
+class Intake:
+    """Knows every request in flight and the bytes that they hold."""
+
+    def __init__(self, config: GatewayConfig) -> None:
+        self._config = config
+        self._buffered_bytes = 0
+        self._patience = Patience(config.body_timeout_s, 408, "request_timeout", "The body took more than {:g} s.")
+        self.callers: set[Caller] = set()
+        self.threads = ThreadPoolExecutor(_PLANNING_THREADS, "planning")
+
+    async def enforce_timeouts(self) -> None:
+        while True:
+            await asyncio.sleep(0.1)
+            now_s = time.monotonic()
+            for caller in self.callers:
+                caller.check_progress(now_s)
+
+    def abort_all(self) -> None:
+        for caller in self.callers:
+            caller.abort(ApiError(503, "shutting_down", "The gateway is shutting down. Try again."))
+
+    async def close(self) -> None:
+        self.abort_all()
+        give_up_at = time.monotonic() + 10
+        while self.callers and time.monotonic() < give_up_at:  # noqa: ASYNC110 (an event would cost every request)
+            await asyncio.sleep(0.02)
+
+    def admit(self, caller: Caller) -> None:
+        if len(self.callers) >= self._config.max_in_flight:
+            raise busy("too_many_requests", f"The gateway has its {len(self.callers):,} requests in flight. Try again.")
+        self.callers.add(caller)
+
+    def dismiss(self, caller: Caller) -> None:
+        self.callers.discard(caller)
+        self._buffered_bytes -= caller.held_bytes
+
+    async def read(self, caller: Connection, headers: dict[bytes, bytes]) -> bytes:
+        config = self._config
+        declared = headers.get(b"content-length", b"")
+        if declared.isdigit() and int(declared) > config.max_body_bytes:
+            raise self._too_large()
+        caller.wait_at_most(self._patience)
+        pieces, more = [], True
+        while more:
+            piece, more = await caller.read_piece()
+            pieces.append(piece)
+            caller.held_bytes += len(piece)
+            self._buffered_bytes += len(piece)
+            if caller.held_bytes > config.max_body_bytes:
+                raise self._too_large()
+            if self._buffered_bytes > max(config.max_buffered_bytes, caller.held_bytes):
+                raise busy("too_many_bytes", "The gateway holds too many large requests. Try again.")
+        return b"".join(pieces)
+
+    async def compute(self, caller: Caller, size_bytes: int, work: Callable[[], Result]) -> Result:
+        """Work on a body of this size without holding up the other requests."""
+        if size_bytes <= _INLINE_BYTES:
+            return work()
+        with caller:
+            return await asyncio.get_running_loop().run_in_executor(self.threads, work)
+
+    def parse(self, data: bytes) -> dict[str, Any]:
+        """The JSON object in a body."""
+        most = self._config.max_json_depth
+        try:
+            body = orjson.loads(data)
+        except orjson.JSONDecodeError as error:
+            if "depth" in error.msg or "recursion" in error.msg:
+                raise _too_deep(most) from None
+            message = f"The body is not JSON in UTF-8: {error.msg}, at {error.pos}."
+            raise ApiError(400, "invalid_json", message) from None
+        if not isinstance(body, dict):
+            raise ApiError(400, "invalid_json", "The body must be a JSON object.")
+        if _deeper_than(body, most):
+            raise _too_deep(most)
+        return body
+
+    def _too_large(self) -> ApiError:
+        return ApiError(413, "body_too_large", f"The body is over the limit of {self._config.max_body_bytes:,} bytes.")
+
+
+def _deeper_than(body: dict[str, Any], most: int) -> bool:
+    level: list[Iterable[Any]] = [body.values()]
+    for _ in range(most):
+        level = [v.values() if type(v) is dict else v for values in level for v in values if type(v) in _NESTING]
+        if not level:
+            return False
+    return True
+
+
+def _too_deep(most: int) -> ApiError:
+    return ApiError(400, "json_too_deep", f"The body is nested more than {most} levels deep.")

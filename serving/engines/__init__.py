@@ -1,0 +1,1 @@
+"""The replicas, their health, the models that they serve, and what each kind of engine needs."""

@@ -1,0 +1,17 @@
+"""The kinds of engine. One that needs anything of its own has a file."""
+
+from serving.api.dialects import Json
+from serving.engines.kinds.base import Kind
+from serving.engines.kinds.vllm import Vllm
+
+_BY_OWNER = {
+    "vllm": Vllm("vllm"),
+    "tensorrt_llm": Kind("trtllm"),
+    "llamacpp": Kind("llama-server"),
+    "sglang": Kind("sglang"),
+}
+
+
+def kind_of(entry: Json) -> Kind:
+    """Going by an entry of the engine's `/v1/models`."""
+    return _BY_OWNER.get(str(entry.get("owned_by"))) or Kind(None)

@@ -1,0 +1,21 @@
+"""What the gateway assumes of an engine that it does not know."""
+
+from serving.api.dialects import Json
+
+
+class Kind:
+    completion_tokens: int | None = None
+    """Its own cap on a completion that names none."""
+
+    def __init__(self, name: str | None) -> None:
+        self.name = name
+        """As a profile states it."""
+
+    def adapt(self, body: Json) -> Json:
+        """What to send in the place of this body, which is left as it is; the body itself if that will do."""
+        return body
+
+    def context_tokens(self, entry: Json) -> object:
+        """What an entry of its `/v1/models` says of the context's length, unchecked."""
+        meta = entry.get("meta")
+        return entry.get("max_model_len") or (meta.get("n_ctx") if isinstance(meta, dict) else None)

@@ -1,0 +1,7 @@
+"""vLLM."""
+
+from serving.engines.kinds.base import Kind
+
+
+class Vllm(Kind):
+    completion_tokens = 16

@@ -1,0 +1,173 @@
+"""One engine: its connections and its health."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import aiohttp
+import orjson
+from yarl import URL
+
+from serving.api.caller import Caller, Headers, Patience
+from serving.api.dialects import DIALECTS
+from serving.config import UpstreamConfig
+from serving.engines.kinds import kind_of
+from serving.errors import log
+from sweetspot import InputError
+
+_HOP_BY_HOP = "connection keep-alive proxy-authenticate proxy-authorization te trailer transfer-encoding upgrade"
+_CREDENTIALS = "authorization cookie api-key x-api-key"
+_NOT_FORWARDED = frozenset(f"{_HOP_BY_HOP} {_CREDENTIALS} host expect content-length accept-encoding".encode().split())
+_NOT_RETURNED = frozenset(f"{_HOP_BY_HOP} content-length content-encoding date server".encode().split())
+_PROBE_TIMEOUT_S = 10
+_PROBE_WHILE_DOWN_S = 0.5
+# Engines on uvicorn or cpp-httplib close an idle connection after 5 s. A request that met that close could not be
+# sent again, since nothing says whether it was read.
+_KEEP_ALIVE_S = 3
+
+
+class NeverSent(Exception):
+    """No connection was made, so the request may go elsewhere without being answered twice."""
+
+
+class Replica:
+    """Made inside the serving loop. Its `name` is its id: in the scheduler, the meters and the ledger."""
+
+    def __init__(self, config: UpstreamConfig) -> None:
+        self.config, self.name = config, config.label
+        self.kind = kind_of({})
+        self.healthy = False
+        self.problem = "not checked yet"
+        self.served: list[dict[str, Any]] = []
+        """The engine's own list of models."""
+        self.tokens_per_s = 50.0
+        """A moving mean, to price an answer that was abandoned before any of it was seen."""
+        self.on_health: list[Callable[[], None]] = []
+        self._headers = [("accept-encoding", "identity")]
+        if config.api_key_env is not None:
+            key = os.environ.get(config.api_key_env, "").strip()
+            if not key or not key.isprintable():
+                raise InputError(
+                    f"The variable that api_key_env names for {self.name} is not set. Export the key in it."
+                )
+            self._headers.append(("authorization", f"Bearer {key}"))
+        self._urls = {path: URL(config.url + path) for path in DIALECTS}
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+            timeout=aiohttp.ClientTimeout(total=None, connect=config.connect_timeout_s),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+        self._patience = Patience(config.read_timeout_s, 504, "upstream_timeout", "The answer stalled for {:g} s.")
+        self._probing: asyncio.Task[None] | None = None
+        self._failed_probes = 0
+
+    async def close(self) -> None:
+        if self._probing is not None:
+            self._probing.cancel()
+        await self._session.close()
+
+    async def send(
+        self, caller: Caller, method: str, path: str, given: dict[bytes, bytes], body: bytes
+    ) -> aiohttp.ClientResponse:
+        """Send a request once. `path` follows `/v1` and is already percent-encoded."""
+        headers = [
+            (name.decode("latin-1"), value.decode("latin-1"))
+            for name, value in given.items()
+            if name not in _NOT_FORWARDED and not name.startswith(b"x-sweetspot-")
+        ]
+        caller.wait_at_most(self._patience)
+        try:
+            response = await self._session.request(
+                method,
+                self._urls.get(path) or URL(self.config.url + path, encoded=True),
+                data=aiohttp.BytesPayload(body) if body else None,
+                headers=headers + self._headers,
+                allow_redirects=False,
+            )
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            caller.wait_at_most(None)
+            self._set_health(False, _describe(error))
+            raise NeverSent from None
+        except aiohttp.ClientError:
+            self.probe()
+            raise
+        # A replica that fails fast looks idle, and would draw every request until its next check.
+        if response.status >= 500:
+            self.probe()
+        return response
+
+    def note_speed(self, output_tokens: float, duration_s: float) -> None:
+        if output_tokens > 1 and duration_s > 0:
+            self.tokens_per_s = 1 / (0.8 / self.tokens_per_s + 0.2 * duration_s / output_tokens)
+
+    def probe(self) -> asyncio.Future[None]:
+        """Check the engine now, or join the check that is under way."""
+        if self._probing is None or self._probing.done():
+            self._probing = asyncio.create_task(self._probe())
+        return asyncio.shield(self._probing)
+
+    async def watch(self) -> None:
+        waited_s = 0.0
+        while True:
+            await asyncio.sleep(step_s := min(_PROBE_WHILE_DOWN_S, self.config.health_interval_s))
+            waited_s += step_s
+            if not self.healthy or waited_s >= self.config.health_interval_s:
+                waited_s = 0.0
+                await self.probe()
+
+    async def _probe(self) -> None:
+        try:
+            status = await self._list_models()
+            passed = status < 500 or status == 501  # whatever else it says of that route, the engine is there
+            if self.config.health_path is not None:
+                status, _ = await self._get(URL(self.config.url).join(URL(self.config.health_path)))
+                passed = status < 300
+        except TimeoutError:
+            # An engine that is merely busy may be slow once.
+            self._failed_probes += 1
+            if self._failed_probes > 1 or not self.healthy:
+                self._set_health(False, "no answer in time")
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            self._set_health(False, _describe(error))
+        else:
+            self._failed_probes = 0
+            self._set_health(passed, f"its health check answered {status}")
+
+    async def _list_models(self) -> int:
+        status, body = await self._get(URL(self.config.url + "/models"))
+        if status in (401, 403) and not self.healthy:
+            log.warning("Upstream %s refuses the gateway (%d). Check its api_key_env.", self.name, status)
+        with suppress(ValueError, KeyError, TypeError):
+            self.served = [entry for entry in orjson.loads(body)["data"] if isinstance(entry["id"], str)]
+            self.kind = kind_of(self.served[0] if self.served else {})
+        return status
+
+    async def _get(self, url: URL) -> tuple[int, bytes]:
+        async with (
+            asyncio.timeout(_PROBE_TIMEOUT_S),
+            self._session.get(url, headers=self._headers, allow_redirects=False) as response,
+        ):
+            return response.status, await response.read()
+
+    def _set_health(self, healthy: bool, problem: str) -> None:
+        self.problem = "" if healthy else problem
+        if healthy != self.healthy:
+            self.healthy = healthy
+            if self.on_health:  # at the start, the caller reports
+                log.warning("Upstream %s is %s.", self.name, "healthy again" if healthy else f"left out: {problem}")
+            for listener in self.on_health:
+                listener()
+
+
+def returned_headers(response: aiohttp.ClientResponse) -> Headers:
+    return [(name, value) for raw, value in response.raw_headers if (name := raw.lower()) not in _NOT_RETURNED]
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, aiohttp.ClientSSLError):
+        return "the TLS handshake failed"
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno).lower() if error.errno > 0 else "its host name is unknown"
+    return "no answer in time" if isinstance(error, TimeoutError) else "it did not answer in HTTP"

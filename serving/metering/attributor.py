@@ -1,0 +1,152 @@
+"""Follow one meter and the requests on its GPUs, and say when each request's share is final. No I/O and no clock."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import NamedTuple
+
+from serving.ledger.records import Row
+from serving.policy.attribution import COUNTER_LAG_S, Work, split
+from sweetspot import Profile
+
+# A request's weight is known only when it ends, so an interval waits for the requests in it, but no longer than this.
+# After that, those still running are weighed as if they wrote at the pace of the recent ones.
+PATIENCE_S = 10.0
+STUCK_S = 120.0  # an idle GPU draws power too; dcgm-exporter refreshes every 30 s by default
+
+# For a profile with no times: a prompt token takes this fraction of an output token's time.
+_PROMPT_TOKEN_TIME = 1 / 200
+_FIRST_TOKENS_PER_S = 50.0
+_PACE_SMOOTHING = 0.1
+_IDLE_MEMORY_S = 60.0
+
+
+@dataclass(slots=True, eq=False)
+class Flight:
+    """A request on a metered upstream."""
+
+    profile: Profile
+    input_tokens: int
+    start_s: float
+    extra_joules: float = 0.0
+    first_token_s: float | None = None
+    work: Work | None = None
+    row: Row | None = None
+    joules: float = 0.0
+    whole: bool = True  # the meter saw all of it
+
+
+class Interval(NamedTuple):
+    """The time between two readings. Its energy is None if the meter failed or was reset."""
+
+    start_s: float
+    end_s: float
+    energy_joules: float | None
+
+
+class Attributed(NamedTuple):
+    """An interval's idle energy, and the flights whose shares it made final."""
+
+    interval: Interval
+    idle_joules: float
+    landed: list[Flight]
+
+
+class Attributor:
+    """Starts from the meter's first reading. `idle_watts` serves until the meter has shown the GPUs idle."""
+
+    def __init__(self, idle_watts: float | None, now_s: float, energy_joules: float | None) -> None:
+        self.idle_watts = idle_watts
+        self._idle_joules = self._idle_s = 0.0
+        self._tokens_per_s = _FIRST_TOKENS_PER_S
+        self._flights: dict[Flight, None] = {}  # in the order of their starts
+        self._intervals: deque[Interval] = deque()
+        self._last_s = now_s
+        self._last_joules = energy_joules
+        self._stuck = False
+
+    def begin(self, flight: Flight) -> None:
+        self._flights[flight] = None
+
+    def end(self, flight: Flight, now_s: float, row: Row, prompts: int = 1, sequences: int = 1) -> None:
+        flight.row = row
+        prompt, output = row.input_tokens / prompts, row.output_tokens / sequences
+        flight.work = work = _work(flight, now_s, prompt, output, row.cached_tokens / prompts, prompts, sequences)
+        if output > 1 and now_s > work.first_token_s:
+            self._tokens_per_s += _PACE_SMOOTHING * (output / (now_s - work.first_token_s) - self._tokens_per_s)
+
+    def abandon(self, flight: Flight, now_s: float) -> None:
+        """End a flight on which the engine did no work."""
+        flight.work = Work(now_s, now_s, now_s, 0.0, 0.0, 0.0)
+
+    def read(self, time_s: float, energy_joules: float | None) -> Interval | None:
+        """Take a reading of the counter, or None for a failure. Returns the interval that it closes, if any."""
+        last = self._last_joules
+        if energy_joules is not None and energy_joules == last:
+            # The counter has not been refreshed; the energy of this time is still to come.
+            self._stuck = self._stuck or time_s - self._last_s >= STUCK_S
+            if not self._stuck:
+                return None
+        drawn = None
+        if energy_joules is not None and last is not None and energy_joules > last and not self._stuck:
+            drawn = energy_joules - last
+        self._stuck = self._stuck and energy_joules == last
+        interval = Interval(self._last_s, time_s, drawn)
+        self._last_s, self._last_joules = time_s, energy_joules
+        self._intervals.append(interval)
+        return interval
+
+    def attribute(self, now_s: float, patience_s: float = PATIENCE_S) -> Iterator[Attributed]:
+        """Split every interval that need not wait any longer."""
+        running_since = next((flight.start_s for flight in self._flights if flight.work is None), math.inf)
+        while self._intervals and self._intervals[0].end_s <= max(running_since, now_s - patience_s):
+            yield self._attribute(self._intervals.popleft(), now_s)
+
+    def remaining(self) -> list[Flight]:
+        """Give up on the flights that no reading will complete."""
+        flights, self._flights = list(self._flights), {}
+        for flight in flights:
+            flight.whole = False
+        return flights
+
+    def _attribute(self, interval: Interval, now_s: float) -> Attributed:
+        start_s, end_s, energy_joules = interval
+        flights = list(takewhile(lambda flight: flight.start_s < end_s, self._flights))
+        idle_joules = 0.0
+        if energy_joules is None:
+            for flight in flights:
+                flight.whole = False
+        else:
+            work = [flight.work or self._work_so_far(flight, now_s) for flight in flights]
+            shares, idle_joules = split(energy_joules, start_s, end_s, work, self.idle_watts)
+            for flight, share in zip(flights, shares, strict=True):
+                flight.joules += share
+            if not flights and end_s > start_s:
+                kept = math.exp((start_s - end_s) / _IDLE_MEMORY_S)
+                self._idle_joules = self._idle_joules * kept + energy_joules
+                self._idle_s = self._idle_s * kept + end_s - start_s
+                self.idle_watts = self._idle_joules / self._idle_s
+        landed = [flight for flight in flights if flight.work and flight.work.end_s + COUNTER_LAG_S <= end_s]
+        for flight in landed:
+            del self._flights[flight]
+        return Attributed(interval, idle_joules, landed)
+
+    def _work_so_far(self, flight: Flight, now_s: float) -> Work:
+        decoding_s = now_s - (flight.start_s if flight.first_token_s is None else flight.first_token_s)
+        return _work(flight, now_s, flight.input_tokens, self._tokens_per_s * decoding_s, 0, 1, 1)
+
+
+def _work(flight: Flight, end_s: float, prompt: float, output: float, cached: float, prompts: int, n: int) -> Work:
+    first_token_s = flight.first_token_s
+    if first_token_s is None:
+        times = flight.profile.time
+        prefill = times.prefill(prompt, cached) if times else (prompt - cached) * _PROMPT_TOKEN_TIME
+        decode = times.decode(prompt, output, 1) if times else output
+        first_token_s = flight.start_s + (end_s - flight.start_s) * (prefill / (prefill + decode) if decode else 1.0)
+    energy = flight.profile.energy
+    shared = energy.decode(prompt, output, math.inf)
+    steps = energy.decode(prompt, output, 1) - shared
+    reading = prompts * energy.prefill(prompt, cached) + flight.extra_joules
+    return Work(flight.start_s, first_token_s, end_s, reading, n * shared, n * steps)

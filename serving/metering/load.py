@@ -1,0 +1,50 @@
+"""The one count of what is in flight on a replica."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Stay(NamedTuple):
+    """Marks the start of a request's time on an engine."""
+
+    sequences: int
+    time_s: float
+    shared_s: float
+
+
+class Load:
+    """`in_flight` counts the answers being written at once, of which one of the `requests` may ask for several."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self.in_flight = self.requests = 0
+        self._clock = clock
+        self._time_s = self._request_s = 0.0
+        self._shared_s = 0.0  # the integral of 1 / in_flight over time
+
+    def enter(self, sequences: int) -> Stay:
+        self._advance()
+        self.in_flight += sequences
+        self.requests += 1
+        return Stay(sequences, self._time_s, self._shared_s)
+
+    def leave(self, stay: Stay) -> tuple[float, float]:
+        """The stay's seconds, and the harmonic mean of the load during it: what decides its share of each step."""
+        self._advance()
+        duration_s, shared_s = self._time_s - stay.time_s, self._shared_s - stay.shared_s
+        concurrency = duration_s / shared_s if shared_s > 0 else self.in_flight
+        self.in_flight -= stay.sequences
+        self.requests -= 1
+        return duration_s, max(1.0, round(concurrency, 2))
+
+    def take_request_s(self) -> float:
+        """The time that requests have spent here since the last call."""
+        self._advance()
+        request_s, self._request_s = self._request_s, 0.0
+        return request_s
+
+    def _advance(self) -> None:
+        now = self._clock()
+        self._request_s += self.requests * (now - self._time_s)
+        self._shared_s = self._shared_s + (now - self._time_s) / self.in_flight if self.in_flight else 0.0
+        self._time_s = now

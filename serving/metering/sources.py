@@ -1,0 +1,120 @@
+"""A source is a set of GPUs: the replicas that share a meter, or one replica that has none."""
+
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+
+from serving.ledger.records import TIMELINE_STEP_S, Batch, MeterHour, Row, TimelineStep
+from serving.metering.attributor import PATIENCE_S, Attributor, Flight
+from serving.metering.history import Series
+from serving.metering.load import Load
+from serving.metering.poller import Poller
+
+logger = logging.getLogger("sweetspot.meter")
+
+
+class Source:
+    """Counts the load on some GPUs and, given a meter, shares out their energy. `on_metered` gets each final share."""
+
+    def __init__(self, meter: str | None, idle_watts: float | None, on_metered: Callable[[Row, float], None]) -> None:
+        self.meter, self._idle_watts = meter, idle_watts
+        self.loads: dict[str, Load] = {}
+        """By the name of each replica on these GPUs."""
+        self.totals = MeterHour()
+        self.watts: float | None = None
+        self.healthy = True
+        self.attributor: Attributor | None = None
+        self._on_metered = on_metered
+        self._timeline = Series(TimelineStep, TIMELINE_STEP_S)
+        self._hours = Series(MeterHour, 3600)
+        self._ticked_s = self._heard_s = time.monotonic()
+        self._recent: deque[tuple[float, float]] = deque(maxlen=8)
+        self._poller: Poller | None = None
+
+    @property
+    def name(self) -> str:
+        return "+".join(self.loads)
+
+    def spread(self, estimated_joules: float, start_s: float, end_s: float) -> None:
+        for step, part in self._timeline.over(start_s, end_s):
+            step.estimated_joules += estimated_joules * part
+
+    def tick(self, pending: Callable[[], Batch] | None) -> None:
+        """Put what changed since the last tick in the ledger's next batch."""
+        now_s = time.monotonic()
+        if request_s := sum(load.take_request_s() for load in self.loads.values()):
+            for step, part in self._timeline.over(self._ticked_s, now_s):
+                step.request_s += request_s * part
+        self._ticked_s = now_s
+        steps, hours = self._timeline.changes(), self._hours.changes()
+        if pending and (steps or hours):
+            batch = pending()
+            batch.timeline.update({(index * TIMELINE_STEP_S, self.name): step for index, step in steps.items()})
+            batch.meters.update({(hour, self.name): totals for hour, totals in hours.items()})
+
+    async def start(self, interval_s: float, owners: dict[str, str]) -> None:
+        """Open the meter, if there is one, and wait for its first reading."""
+        if self.meter is not None and self._poller is None:
+            self._poller = Poller(self.meter, self.name, owners, self._take)
+            await self._poller.start(interval_s)
+
+    async def stop(self) -> None:
+        """Take a last reading and share out all that is left."""
+        if self._poller and self.attributor:
+            await self._poller.stop()
+            self._share_out(self.attributor, patience_s=-math.inf)
+            self._land(self.attributor.remaining())
+
+    def watch(self, interval_s: float) -> None:
+        """Treat a meter that hangs as one that failed, so that requests do not pile up behind it."""
+        now_s = time.monotonic()
+        if self.attributor and now_s - self._heard_s > interval_s + PATIENCE_S:
+            self._take(now_s, None, "It does not answer.")
+
+    def _take(self, time_s: float, energy_joules: float | None, problem: str | None) -> None:
+        self._heard_s = time.monotonic()
+        if self.attributor is None:
+            self.attributor = Attributor(self._idle_watts, time_s, energy_joules)
+        elif interval := self.attributor.read(time_s, energy_joules):
+            if interval.energy_joules is None:
+                problem = problem or "Its counter stands still or went back."
+            else:
+                self._note_power(interval.start_s, interval.end_s, interval.energy_joules)
+            self._share_out(self.attributor, PATIENCE_S)
+        if problem:
+            if self.healthy:
+                logger.warning("The meter of %s failed, so its requests stay estimated. %s", self.name, problem)
+            self.healthy, self.watts = False, None
+
+    def _note_power(self, start_s: float, end_s: float, joules: float) -> None:
+        if not self.healthy:
+            logger.warning("The meter of %s works again.", self.name)
+        self.healthy = True
+        for step, part in self._timeline.over(start_s, end_s):
+            step.metered_s += (end_s - start_s) * part
+            step.meter_joules += joules * part
+        # One interval holds two or three of the counter's steps, which is too coarse to show.
+        self._recent.append((end_s - start_s, joules))
+        seconds, joules = map(sum, zip(*self._recent, strict=True))
+        self.watts = joules / seconds if seconds > 0 else None
+
+    def _share_out(self, attributor: Attributor, patience_s: float) -> None:
+        for (start_s, end_s, joules), idle_joules, landed in attributor.attribute(time.monotonic(), patience_s):
+            for totals, part in [(self.totals, 1.0), *self._hours.over(start_s, end_s)]:
+                if joules is None:
+                    totals.unmetered_s += (end_s - start_s) * part
+                else:
+                    totals.metered_s += (end_s - start_s) * part
+                    totals.meter_joules += joules * part
+                    totals.idle_joules += idle_joules * part
+            self._land(landed)
+
+    def _land(self, flights: list[Flight]) -> None:
+        for flight in flights:
+            if flight.whole and flight.row:
+                self._on_metered(flight.row, flight.joules)
+            elif flight.joules:
+                for totals, _ in [(self.totals, 1.0), *self._hours.over(flight.start_s, flight.start_s)]:
+                    totals.withheld_joules += flight.joules

@@ -1,0 +1,1 @@
+"""Metrics, the usage routes and the dashboard. They only read."""

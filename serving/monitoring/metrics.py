@@ -1,0 +1,114 @@
+"""Prometheus metrics."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+from prometheus_client import ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+
+from serving.accounting.facade import Accounting
+from serving.accounting.tally import DURATIONS_S
+
+_PROCESS = ProcessCollector(registry=None)
+_KEY_LABELS = ("key", "team", "model")
+_KEY_COUNTERS = {
+    "input_tokens": "Prompt tokens.",
+    "output_tokens": "Generated tokens.",
+    "metered_requests": "Requests whose share of a meter is final.",
+    "metered_joules": "GPU joules of the metered requests.",
+    "truncated_requests": "Requests that truncation cut.",
+    "shadow_requests": "Requests that truncation would have cut, in shadow mode.",
+    "profile_mismatch_requests": "Requests priced with a profile that is for another model or engine.",
+    "profile_unverified_requests": "Requests priced with a profile that could not be checked against the engine.",
+}
+_METER_COUNTERS = {
+    "meter_joules": ("meter_joules", "GPU joules that the meter showed."),
+    "idle_joules": ("idle_joules", "The meter's joules while no request was in flight."),
+    "meter_outage_seconds": ("unmetered_s", "Time that the meter did not cover."),
+}
+_BUDGET_GAUGES = {
+    "budget_joules": ("budget_joules", "The key's budget for one period."),
+    "budget_spent_joules": ("spent_joules", "Joules settled in the current period, on all gateways."),
+    "budget_reserved_joules": ("reserved_joules", "Joules held for requests in flight, on all gateways."),
+}
+
+Samples = Iterable[tuple[Sequence[str], float | None]]
+
+
+@dataclass(frozen=True, slots=True)
+class Scrape:
+    """One key's series or, for None, everything. Labels are configured names and keys', so no client can add one."""
+
+    _accounting: Accounting
+    _key_id: int | None
+    _budgets: Sequence[Mapping[str, Any]]
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._of_keys(self._key_id)
+        for name, (field, text) in _BUDGET_GAUGES.items():
+            samples = (([key["name"], key["team"] or "", key["budget_period"]], key[field]) for key in self._budgets)
+            yield _gauge(name, text, ["key", "team", "period"], samples)
+        if self._key_id is None:
+            yield from (*self._of_gateway(), *self._of_meters(), *_PROCESS.collect())
+
+    def _of_keys(self, only: int | None) -> Iterator[Metric]:
+        tally = self._accounting.tally
+
+        def labels(key_id: int, *rest: str) -> tuple[str, ...]:
+            key = tally.keys[key_id]
+            return (key.name, key.team or "", *rest) if key else ("", "", *rest)
+
+        outcomes = [(labels(*cell), count) for cell, count in tally.outcomes.items() if only in (None, cell[0])]
+        yield _counter("requests", "Settled requests.", (*_KEY_LABELS, "outcome"), outcomes)
+        cells = [(labels(*cell), totals) for cell, totals in tally.totals.items() if only in (None, cell[0])]
+        for name, text in _KEY_COUNTERS.items():
+            yield _counter(name, text, _KEY_LABELS, ((cell, getattr(totals, name)) for cell, totals in cells))
+        text = "GPU joules that answers stated, whether or not a meter amended them later."
+        yield _counter("estimated_joules", text, _KEY_LABELS, ((cell, totals.stated_joules) for cell, totals in cells))
+        for name, text in (
+            ("saved_joules", "Estimated joules that truncation saved; a single cut can cost some."),
+            ("excess_joules", "Joules charged above reservations; an amendment can lower it."),
+        ):
+            yield _gauge(name, text, _KEY_LABELS, ((cell, getattr(totals, name)) for cell, totals in cells))
+
+    def _of_gateway(self) -> Iterator[Metric]:
+        tally = self._accounting.tally
+        refusals = (([code], count) for code, count in tally.refusals.items())
+        yield _counter("refusals", "Requests refused for their key, their budget or the ledger.", ["code"], refusals)
+        text = "From admission to the last token."
+        durations = HistogramMetricFamily("sweetspot_request_duration_seconds", text, labels=["model"])
+        for model, counts in tally.durations.items():
+            bounds = [*(str(float(bound)) for bound in DURATIONS_S), "+Inf"]
+            durations.add_metric([model], list(zip(bounds, accumulate(counts), strict=True)), tally.duration_s[model])
+        yield durations
+        accounts = self._accounting.metering.accounts.items()
+        in_flight = (([name], account.load.requests) for name, account in accounts)
+        yield _gauge("requests_in_flight", "Requests at the engine.", ["upstream"], in_flight)
+        drifts = (([name], account.correction.drift) for name, account in accounts)
+        yield _gauge("profile_drift_ratio", "Metered over the profile's joules, less one.", ["upstream"], drifts)
+        if writer := self._accounting.writer:
+            yield _gauge("ledger_up", "Whether the ledger takes writes.", [], [([], writer.available)])
+            yield _gauge("ledger_backlog_requests", "Settled requests not yet written.", [], [([], writer.backlog)])
+            yield _counter("ledger_failures", "Writes that failed or timed out.", [], [([], writer.failures)])
+
+    def _of_meters(self) -> Iterator[Metric]:
+        metered = [([source.name], source) for source in self._accounting.metering.sources if source.attributor]
+        for name, (field, text) in _METER_COUNTERS.items():
+            yield _counter(name, text, ["upstream"], ((label, getattr(s.totals, field)) for label, s in metered))
+        yield _gauge("meter_up", "Whether the meter works.", ["upstream"], ((label, s.healthy) for label, s in metered))
+        watts = ((label, source.watts) for label, source in metered)
+        yield _gauge("power_watts", "Mean GPU power over the last few readings.", ["upstream"], watts)
+
+
+def _family(kind: Any, name: str, text: str, labels: Sequence[str], samples: Samples) -> Any:
+    family = kind(f"sweetspot_{name}", text, labels=labels)
+    for values, value in samples:
+        if value is not None:  # unknown is absent, not zero
+            family.add_metric(values, float(value))
+    return family
+
+
+_counter, _gauge = partial(_family, CounterMetricFamily), partial(_family, GaugeMetricFamily)

@@ -1,0 +1,56 @@
+"""A request's way: authenticate, prepare, reserve, schedule, forward, settle. docs/architecture.md is the map."""
+
+import asyncio
+
+import aiohttp
+
+from serving.accounting.facade import Accounting
+from serving.api.caller import Caller, Collector, left
+from serving.api.dialects import Json
+from serving.api.events import parse_json
+from serving.api.intake import Intake
+from serving.api.request import Request
+from serving.engines.models import Models
+from serving.errors import ApiError
+from serving.pipeline.exchange import Exchange
+from serving.pipeline.orders import prepare
+
+
+class Pipeline:
+    """A request comes with its key, since a client is authenticated before its body is read."""
+
+    def __init__(self, models: Models, accounting: Accounting, intake: Intake) -> None:
+        self.models, self.accounting, self.intake = models, accounting, intake
+
+    async def run(self, request: Request, caller: Caller) -> None:
+        """Raises `ApiError` unless an answer has begun. Whatever happens, a reservation is settled, once."""
+        order = await prepare(request, caller, self.models, self.intake, self.ask)
+        del request  # a stream lives long, and need not keep its prompt
+        exchange = Exchange(order, caller, self.accounting)
+        with caller:
+            await exchange.reserve()
+        try:
+            with caller:
+                replica = await exchange.schedule()
+                while not await exchange.forward(replica):
+                    replica = await exchange.schedule()
+        except (ApiError, aiohttp.ClientError) as error:
+            await exchange.fail(error)
+        else:
+            await exchange.settle()
+        finally:
+            exchange.close()
+
+    async def ask(self, request: Request) -> Json:
+        """Run a request of the gateway's own, not streamed. If this is cancelled, the work so far is charged."""
+        caller = Collector()
+        self.intake.admit(caller)
+        running = asyncio.create_task(self.run(request, caller))
+        running.add_done_callback(lambda _: self.intake.dismiss(caller))
+        try:
+            await asyncio.shield(running)
+        finally:
+            caller.abort(left())
+        if caller.status != 200:
+            raise ApiError(caller.status, "upstream_error", f"The engine answered {caller.status}.")
+        return parse_json(caller.body) or {}

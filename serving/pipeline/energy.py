@@ -1,0 +1,57 @@
+"""The `energy` object of an answer, and quotes."""
+
+from statistics import fmean
+
+from serving.api.dialects import Json
+from serving.engines.models import Model
+from serving.metering.accounts import Account
+from serving.policy.limits import UNBOUNDED
+from serving.policy.pricing import Usage
+from serving.preparing.planner import Plan
+from sweetspot import predict
+
+
+def energy_object(model: Model, plan: Plan, usage: Usage, energy_joules: float, correction: float) -> Json:
+    """`energy_joules` is the charge; the range and the warnings are those of one of the request's answers."""
+    prompts = plan.pricing.prompts
+    one = predict(
+        min(usage.input_tokens / prompts, UNBOUNDED),
+        min(usage.output_tokens / plan.pricing.sequences, UNBOUNDED),
+        concurrency=usage.concurrency,
+        cached_tokens=min(usage.cached_tokens / prompts, UNBOUNDED),
+        profile=model.profile,
+    )
+    scale = energy_joules / one.energy_joules if one.energy_joules else 0.0
+    energy = {
+        "energy_joules": energy_joules,
+        "low_joules": one.low_joules * scale,
+        "high_joules": one.high_joules * scale,
+        "method": "estimated",
+        "profile": model.profile.name,
+        "concurrency": usage.concurrency,
+        "warnings": [*filter(None, [model.profile_warning]), *one.warnings],
+        **plan.report(),
+    }
+    if correction != 1:
+        energy["correction"] = correction
+    return energy
+
+
+def quote(model: Model, plan: Plan, concurrency: float | None, accounts: list[Account]) -> Json:
+    """What a planned request costs if it writes as much as it may."""
+    pricing, correction = plan.pricing, fmean(account.correction.factor for account in accounts)
+    output_tokens = model.config.truncation.answer_tokens if plan.output_cap is None else plan.output_cap
+    load = concurrency or pricing.concurrency
+    usage = Usage(plan.input_tokens, output_tokens * pricing.sequences, plan.cached_tokens, load)
+    energy = energy_object(model, plan, usage, pricing.of(usage) * correction, correction)
+    energy["warnings"] += plan.warnings + ["output_assumed"] * (plan.output_cap is None)
+    now = usage._replace(concurrency=max(account.load.in_flight for account in accounts) + pricing.sequences)
+    return {
+        "object": "energy.quote",
+        "model": model.name,
+        "input_tokens": usage.input_tokens,
+        "cached_tokens": usage.cached_tokens,
+        "output_tokens": usage.output_tokens,
+        **energy,
+        "current_load": {"concurrency": now.concurrency, "energy_joules": pricing.of(now) * correction},
+    }

@@ -1,0 +1,232 @@
+"""The steps of a prepared request: reserve, schedule, forward, settle."""
+
+import asyncio
+import json
+from contextlib import suppress
+
+import aiohttp
+import orjson
+
+from serving.accounting.facade import Accounting
+from serving.accounting.ticket import Ticket
+from serving.api.caller import JSON_TYPE, Caller
+from serving.api.dialects import Json
+from serving.api.events import parse_json
+from serving.engines.replica import NeverSent, Replica, returned_headers
+from serving.errors import ApiError, Outcome
+from serving.pipeline.energy import energy_object
+from serving.pipeline.orders import Order
+from serving.policy.pricing import Usage
+from serving.preparing.planner import Plan
+from serving.scheduling import Job, NoReplica, Slot
+
+_FAREWELL_S, _SLOW_READER_S = 5, 600
+_COUNTED_CHARS = 16_000
+_ESTIMATE_MARGIN = 1.5  # by how much a prompt may exceed a count made without its tokenizer
+
+
+class Exchange:
+    """One order's dealings with accounting, the scheduler and an engine. `Pipeline.run` calls its steps."""
+
+    _ticket: Ticket
+
+    def __init__(self, order: Order, caller: Caller, accounting: Accounting) -> None:
+        self._order, self._caller, self._accounting = order, caller, accounting
+        self._dialect, self._model, self._plan = order.request.dialect, order.model, order.plan
+        self._stream, self._stream_fields = self._dialect.stream(order.body, order.plan.pricing.sequences)
+        self._unreachable: list[str] = []
+        self._slot: Slot | None = None
+        self._replica: Replica | None = None
+        self._held_s = 0.0
+        self._response: aiohttp.ClientResponse | None = None
+        self._data: bytes | None = None  # of an answer that is not a stream
+        self._counted: Json = {}
+
+    async def reserve(self) -> None:
+        order, plan, model = self._order, self._plan, self._model
+        tokens, capped = order.reserved_input_tokens, self._dialect.output_cap(order.body) is not None
+        self._ticket = ticket = await self._accounting.reserve(
+            order.request.key, model.name, plan.pricing, tokens, plan.output_cap, client_capped=capped
+        )
+        cutter = plan.shadow if isinstance(plan.shadow, Plan) else plan
+        ticket.truncation, ticket.shadow = cutter.truncation, cutter is not plan and cutter.truncation is not None
+        self._caller.answer_headers.append((b"x-sweetspot-request-id", ticket.id.encode()))
+        reserved, context = ticket.max_output_tokens, model.planner.context_tokens
+        if reserved is not None and reserved != plan.output_cap:
+            # vLLM refuses a cap that reaches past the context.
+            prompt_tokens = min(tokens, int(plan.input_tokens * _ESTIMATE_MARGIN))
+            room = reserved if context is None else context - prompt_tokens // plan.pricing.prompts
+            plan.output_cap, plan.output_limited = min(reserved, room) if room > 0 else reserved, True
+
+    async def schedule(self) -> Replica:
+        """Wait while the request is held, and choose among the replicas that have not been tried."""
+        plan, model, key = self._plan, self._model, self._ticket.key
+        if not self._unreachable and not model.healthy:
+            await model.probe()
+        job = Job(
+            key=key and key.id,
+            input_tokens=plan.input_tokens,
+            output_tokens=plan.output_cap,
+            cached_tokens=plan.cached_tokens,
+            deadline_s=self._order.deadline_s,
+            conversation=plan.conversation,
+            prompts=plan.pricing.prompts,
+            choices=plan.pricing.choices,
+        )
+        try:
+            self._slot = await model.scheduler.acquire(job, exclude=self._unreachable)
+        except NoReplica:
+            raise model.unreachable(tried=bool(self._unreachable)) from None
+        self._held_s += self._slot.held_s
+        return model.replicas[self._slot.replica]
+
+    async def forward(self, replica: Replica) -> bool:
+        """Send the request, and read the answer or pass its events on. False if the replica cannot be reached."""
+        order, path = self._order, self._dialect.path
+        headers = order.request.headers | dict([JSON_TYPE])
+        self._replica = replica
+        self._ticket.dispatched(self._accounting.metering.accounts[replica.name])
+        try:
+            self._response = response = await replica.send(self._caller, "POST", path, headers, self._payload(replica))
+        except NeverSent:
+            self._leave(None)
+            self._unreachable.append(replica.name)
+            return False
+        if response.status == 200 and response.content_type == "text/event-stream":
+            # A stream lives long, and need not keep its prompt.
+            order.request, order.body = order.request._replace(data=b""), {}
+            self._plan.changes, self._plan.revise = {}, None
+            await self._relay(response)
+        else:
+            self._data = await response.read()
+        return True
+
+    async def settle(self) -> None:
+        """Charge for an answer that the engine has ended, and end it for the caller."""
+        stream, response, data = self._stream, self._response, self._data
+        assert response is not None
+        if data is None:
+            if stream.failed or not stream.complete:
+                return await self.fail(_broke_off())
+            energy = await self._charge("ok", stream.usage)
+            return await self._finish(stream.ending(energy, self._counted), _SLOW_READER_S)
+        if not 200 <= response.status < 300:
+            self.close()
+            await self._ticket.written()
+        elif (answer := parse_json(data)) is None:
+            return await self.fail(ApiError(502, "upstream_invalid", "The engine's answer is not a JSON object."))
+        else:
+            energy = await self._charge("ok", answer.get("usage"), answer)
+            if answer and "energy" not in answer and data.rstrip().endswith(b"}"):
+                data = b'%s,"energy":%s}' % (data.rstrip()[:-1], orjson.dumps(energy))  # the rest stays byte for byte
+            else:
+                data = json.dumps({**answer, "energy": energy}).encode()
+        return await self._caller.answer(response.status, data, returned_headers(response))
+
+    async def fail(self, cause: Exception) -> None:
+        """End a request early, and charge what an engine is known or likely to have done."""
+        error, stream = cause if isinstance(cause, ApiError) else _broke_off(), self._stream
+        if self._replica is None:
+            self._ticket.settle(error.outcome, None)
+            raise error
+        energy = await self._charge(error.outcome, stream.usage)
+        if not self._caller.answer_started:
+            raise error
+        if error.outcome != "disconnect":
+            await self._finish(stream.failure(energy, None if stream.failed else error), _FAREWELL_S)
+
+    def close(self) -> None:
+        """Give back whatever is still held, at no charge."""
+        self._leave(None)
+        self._ticket.settle("error", None)
+
+    def _payload(self, replica: Replica) -> bytes:
+        """The client's own bytes, unless something must change."""
+        plan, body, name = self._plan, self._order.body, self._model.config.upstream_model
+        changes = plan.changes | self._stream_fields
+        if plan.output_cap is not None and (plan.cap_binds or self._ticket.max_output_tokens is not None):
+            changes |= self._dialect.capped(body, plan.output_cap)
+        if name not in (None, body.get("model")):
+            changes["model"] = name
+        sent = body | changes if changes else body
+        if body.get("service_tier") == "flex":  # the gateway has acted on it
+            sent = {field: value for field, value in sent.items() if field != "service_tier"}
+        sent = replica.kind.adapt(sent)
+        return self._order.request.data if sent is body else orjson.dumps(sent)
+
+    async def _relay(self, response: aiohttp.ClientResponse) -> None:
+        caller, stream, read = self._caller, self._stream, response.content.readany
+        await caller.start(200, [*returned_headers(response), (b"x-accel-buffering", b"no")])
+        send, feed = caller.send, stream.feed
+        data = await read()
+        self._ticket.first_token()
+        while data:
+            caller.progressed = True
+            if events := feed(data):
+                await send({"type": "http.response.body", "body": events, "more_body": True})
+            if stream.done:
+                # Reading to the end keeps the connection for the next request, but is not worth waiting for.
+                if not response.content.is_eof():
+                    with suppress(TimeoutError, aiohttp.ClientError):
+                        async with asyncio.timeout(0.05):
+                            await read()
+                return
+            data = await read()
+        if events := stream.end_of_input():
+            await send({"type": "http.response.body", "body": events, "more_body": True})
+
+    async def _finish(self, data: bytes, within_s: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(within_s):  # a client that has stopped reading must not keep its place
+                await self._caller.finish(data)
+
+    async def _charge(self, outcome: Outcome, reported: object, answer: Json | None = None) -> Json:
+        """Settle the ticket, and give the answer's `energy` object."""
+        plan, model, ticket, replica = self._plan, self._model, self._ticket, self._replica
+        assert replica is not None
+        usage, sequences, warnings = self._dialect.usage(reported), plan.pricing.sequences, []
+        self._leave(usage.output_tokens // sequences if usage and outcome == "ok" else None)
+        if usage is not None:
+            replica.note_speed(usage.output_tokens / sequences, ticket.engine_s)
+        else:
+            written = self._written_tokens(answer, ticket.engine_s * replica.tokens_per_s)
+            usage = Usage(plan.input_tokens, written)
+            total = plan.input_tokens + written
+            self._counted = {"prompt_tokens": plan.input_tokens, "completion_tokens": written, "total_tokens": total}
+            warnings.append("usage_estimated")
+        if warnings or plan.truncation or plan.output_limited or plan.video or plan.shadow:
+            warnings += plan.warnings
+        # A video that the prefix cache held did not pass through the tower.
+        video_tokens = plan.video["tokens_after"] if plan.video and usage.cached_tokens else 0
+        encoded = min(1.0, (usage.input_tokens - usage.cached_tokens) / video_tokens) if video_tokens else 1.0
+        row = ticket.settle(outcome, usage, encoded, model.profile_warning)
+        if outcome != "disconnect" and not await ticket.written():
+            warnings.append("ledger_unavailable")
+        usage = usage._replace(concurrency=row.concurrency or 1.0)
+        energy = energy_object(model, plan, usage, row.corrected_joules, ticket.correction)
+        if plan.video:
+            energy["video"]["tower_joules"] *= encoded
+        energy["warnings"] += warnings
+        energy["request_id"], energy["held_s"] = ticket.id, round(self._held_s, 3)
+        return energy
+
+    def _written_tokens(self, answer: Json | None, by_the_clock: float) -> int:
+        """The output of a request whose engine reported none."""
+        cap = self._plan.output_cap
+        if answer is None and not self._caller.answer_started:
+            return int(by_the_clock if cap is None else min(by_the_clock, cap)) * self._plan.pricing.sequences
+        text, times = self._stream.written() if answer is None else (self._dialect.written(answer), 1)
+        sample_tokens = self._model.planner.counter.text(text[:_COUNTED_CHARS].encode(errors="replace").decode())
+        return round(sample_tokens * times * max(1, len(text) / _COUNTED_CHARS))
+
+    def _leave(self, output_tokens: int | None) -> None:
+        """Stop the engine's work, if it is still at it. Give the answer's length if it ran to its end."""
+        if self._response is not None:
+            self._response.close()  # a connection whose answer was read to the end is already back in the pool
+        if self._slot is not None:
+            self._slot.release(output_tokens)
+        self._replica = None
+
+
+def _broke_off() -> ApiError:
+    return ApiError(502, "upstream_disconnected", "The engine broke off before its answer was complete.")

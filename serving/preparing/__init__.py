@@ -1,0 +1,1 @@
+"""Counting a request and fitting it to its limits."""

@@ -1,0 +1,88 @@
+"""Rendering a model's Jinja chat template, with the names that transformers and vLLM give it."""
+
+import json
+import time
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from serving.api.dialects import Json
+from sweetspot import InputError
+
+_MARK = "sweetspotprobe"
+_CALL_ID = "a1b2c3d4e"  # Mistral's templates insist on nine characters
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_COUNTERS = frozenset(("first", "last", "index", "index0", "length"))
+
+
+class ChatTemplate:
+    """A compiled template, and what trying it out showed of the things that it renders."""
+
+    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(named_tokens, raise_exception=_refuse, strftime_now=time.strftime)
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise InputError(f"The tokenizer's chat template, line {error.lineno}: {error.message}") from None
+        self._template.globals = dict(self._template.globals)  # copying a ChainMap was half of a short rendering
+
+        question, marked = {"role": "user", "content": "a"}, {"role": "user", "content": _MARK}
+        self._wants_parts = False
+        self._wants_parts = not self._shows([marked])
+        function = {"name": _MARK, "description": "a", "parameters": {"type": "object", "properties": {}}}
+        call = {"id": _CALL_ID, "type": "function", "function": {"name": _MARK, "arguments": {}}}
+        caller = {"role": "assistant", "content": "", "tool_calls": [call]}
+        result = {"role": "tool", "content": "a", "tool_call_id": _CALL_ID}
+        self.shows_tools = self._shows([question], tools=[{"type": "function", "function": function}])
+        self.shows_calls = self._shows([question, caller, result])
+        self.shows_results = self._shows([question, caller, {**result, "content": _MARK}])
+        self.shows_developer = self._shows([{**marked, "role": "developer"}, question])
+
+    def render(self, messages: list[Json], options: Mapping[str, Any]) -> str | None:
+        """The prompt, given messages whose content is a string; None if the template refuses them."""
+        if self._wants_parts:
+            messages = [{**m, "content": [{"type": "text", "text": m["content"]}]} for m in messages]
+        try:
+            return self._template.render({"add_generation_prompt": True, **options, "messages": messages})
+        except Exception:  # a template is a program: given an odd chat, it can fail in any way
+            return None
+
+    def _shows(self, messages: list[Json], **options: Any) -> bool:
+        return _MARK in (self.render(messages, options) or "")
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Skips the checks, which take most of a rendering, for a dict's items and a loop's counters."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES and attribute in obj:
+            return obj[attribute]
+        if kind is LoopContext and attribute in _LOOP_COUNTERS:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's tokens for training; its body is rendered as it is."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        parser.stream.skip()
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes HTML
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

@@ -1,0 +1,187 @@
+"""Counting a request and fitting it to its limits. No I/O, so a long request can be planned on another thread."""
+
+import math
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+
+from serving.api.dialects import Chat, Dialect, Json
+from serving.api.request import Ask, Request
+from serving.config import TruncationConfig
+from serving.errors import ApiError
+from serving.policy.limits import UNBOUNDED, Gate, Limits
+from serving.policy.pricing import Pricing
+from serving.policy.truncation import Truncation
+from serving.preparing.counting.counter import Counter, extra_joules, text_of
+from serving.preparing.strategies import STRATEGIES
+from serving.preparing.strategies.turns import Fitted, keeping
+from sweetspot import Profile
+
+
+@dataclass(slots=True)
+class Plan:
+    """What will be sent."""
+
+    pricing: Pricing
+    input_tokens: int
+    """Summed over the prompts."""
+    output_cap: int | None
+    """For each answer."""
+    warnings: list[str]
+    cached_tokens: int = 0
+    changes: Json = field(default_factory=dict)
+    """Fields of the request to replace, apart from its output cap."""
+    truncation: Truncation | None = None
+    output_limited: bool = False
+    """Whether a limit in joules set or lowered `output_cap`."""
+    cap_binds: bool = False
+    """Whether a limit in joules relies on `output_cap`, even if that is the client's own."""
+    conversation: int | None = None
+    video: Json | None = None
+    """What was done to the request's videos."""
+    shadow: "Plan | ApiError | None" = None
+    """In shadow mode, what the limits would have done, if anything."""
+    revise: Callable[[Request, Ask], Awaitable["Plan"]] | None = None
+    """Gives a better plan, if the strategy can by asking a model."""
+
+    def report(self) -> Json:
+        """What the client is told of the changes to its request."""
+        report: Json = {}
+        if self.truncation:
+            report["truncation"] = self.truncation._asdict()
+        if self.output_limited:
+            report["max_output_tokens"] = self.output_cap
+        if self.video is not None:
+            report["video"] = self.video
+        if self.shadow is not None:
+            report["shadow"] = self.shadow.report() if isinstance(self.shadow, Plan) else self.shadow.body()
+        return report
+
+
+@dataclass(frozen=True, slots=True)
+class Planner:
+    """Plans the requests for one model. The plan depends on the request and these settings alone."""
+
+    profile: Profile
+    counter: Counter
+    settings: TruncationConfig
+    prefix_cache: bool = True
+    context_tokens: int | None = None
+    completion_tokens: int | None = None
+    """The engine's own cap on a completion that names none. A limit must not replace it with a higher one."""
+
+    def plan(self, dialect: Dialect, body: Json, limits: Limits) -> Plan:
+        """Raises `ApiError` if the request is malformed or cannot fit."""
+        prompt = dialect.read(body)
+        concurrency = self.settings.plan_concurrency or self.profile.full_load
+        counts = self.counter.each(prompt)
+        extra = extra_joules(prompt.messages) if isinstance(prompt, Chat) else 0.0
+        pricing = Pricing(self.profile.energy, concurrency, len(counts), dialect.choices(body), extra)
+        warnings = list(dict.fromkeys(code for count in counts for code in count.warnings))
+        plan = Plan(pricing, sum(count.tokens for count in counts), dialect.output_cap(body), warnings)
+        plan.cap_binds = limits.in_joules and not self.settings.shadow
+        if dialect.engine_caps and all(body.get(name) is None for name in dialect.cap_fields):
+            plan.output_cap = self.completion_tokens
+        if isinstance(prompt, Chat):
+            plan.conversation = _fingerprint(prompt, body)
+            plan.cached_tokens = self._uncut_cached_tokens(prompt, plan.input_tokens)
+        longest = max(count.tokens for count in counts)
+        if not limits.in_joules and longest <= (limits.max_input_tokens or math.inf):
+            return plan
+
+        wanted = UNBOUNDED if plan.output_cap is None else plan.output_cap
+        gate = Gate(limits, pricing, wanted, self.settings.answer_tokens)
+        if isinstance(prompt, Chat):
+            return self.shadowing(plan, lambda: self._limit_chat(plan, gate, dialect, body, prompt))
+        return self.shadowing(plan, lambda: self._cap_output(plan, gate, longest))
+
+    def shadowing(self, plan: Plan, limit: Callable[[], Plan]) -> Plan:
+        """The limited plan or, in shadow mode, the unlimited one with a note of the other."""
+        if not self.settings.shadow:
+            return limit()
+        try:
+            limited = limit()
+        except ApiError as error:
+            return replace(plan, shadow=error)
+        return plan if limited.report() == plan.report() else replace(plan, shadow=limited)
+
+    def _uncut_cached_tokens(self, chat: Chat, tokens: int) -> int:
+        """Everything before the latest reply was the previous request's prompt."""
+        fresh = 0
+        if self.prefix_cache and any(message["role"] == "assistant" for message in chat.messages):
+            for message in reversed(chat.messages):
+                fresh += self.counter.message(message)
+                if message["role"] == "assistant":
+                    return max(0, tokens - fresh)
+        return 0
+
+    def _limit_chat(self, plan: Plan, gate: Gate, dialect: Dialect, body: Json, chat: Chat) -> Plan:
+        before = plan.input_tokens
+        if gate.allowed_output(before) == gate.wanted_tokens:
+            return plan
+        if not gate.too_long(before):  # the exact count has settled that; rough sizes must not reopen it
+            gate = replace(gate, limits=gate.limits._replace(max_input_tokens=None))
+        strategy = STRATEGIES[self.settings.strategy]
+        fitted = strategy(chat, before, gate, self.counter, self.settings, self.prefix_cache).fit()
+        limited = self._cut(plan, gate, dialect, body, chat, fitted)
+        if better := fitted.revise:
+
+            async def revise(request: Request, ask: Ask) -> Plan:
+                return self._cut(plan, gate, dialect, body, chat, await better(request, ask))
+
+            limited.revise = revise
+        return limited
+
+    def _cut(self, plan: Plan, gate: Gate, dialect: Dialect, body: Json, chat: Chat, fitted: Fitted) -> Plan:
+        before, (kept, shortened, count, cached, _) = plan.input_tokens, fitted
+        limited = replace(plan, input_tokens=count.tokens, cached_tokens=cached, warnings=list(count.warnings))
+        if shortened or len(kept) < len(chat.messages):
+            gate = keeping(gate, [chat.messages[i] for i in kept])
+            limited.pricing, answer = gate.pricing, gate.planned_tokens
+            saved = plan.pricing.joules(before, answer, plan.cached_tokens) - gate.pricing.joules(
+                count.tokens, answer, cached
+            )
+            limited.truncation = Truncation(before, count.tokens, len(chat.messages) - len(kept), len(shortened), saved)
+            limited.changes = dialect.write(body, kept, shortened)
+        return self._cap_output(limited, gate, count.tokens)
+
+    def _cap_output(self, plan: Plan, gate: Gate, longest_prompt: int) -> Plan:
+        allowed = gate.allowed_output(longest_prompt, plan.cached_tokens)
+        if allowed is None:
+            raise _does_not_fit(gate, longest_prompt, plan.cached_tokens)
+        # vLLM refuses a cap that reaches past the context, and the context is then the tighter bound anyway.
+        if allowed == gate.wanted_tokens or allowed > (self.context_tokens or math.inf) - longest_prompt:
+            return plan
+        return replace(plan, output_cap=allowed, output_limited=True)
+
+
+def _fingerprint(chat: Chat, body: Json) -> int:
+    """The same for every turn of a chat: the client's own name for it, or else its opening up to the first reply."""
+    if isinstance(named := body.get("prompt_cache_key"), str):
+        return hash(named)
+    opening: list[tuple[str, str]] = []
+    for message in chat.messages:
+        if message["role"] == "assistant" and opening and opening[-1][0] == "user":
+            break
+        opening.append((message["role"], text_of(message)))
+    return hash(tuple(opening))
+
+
+def _does_not_fit(gate: Gate, tokens: int, cached: int) -> ApiError:
+    max_tokens, max_joules, max_per_token = gate.limits
+    problem = f"With nothing more that can be cut, the prompt has {tokens:,} tokens"
+    if max_tokens is not None and gate.too_long(tokens):
+        fix = f"Shorten it by {tokens - int(max_tokens):,} tokens."
+        return ApiError(400, "context_length_exceeded", f"{problem}; the limit is {int(max_tokens):,}. {fix}")
+    answer = max(1, gate.planned_tokens)
+    joules = gate.pricing.joules(tokens, answer, cached)
+    per_token = joules / (answer * gate.pricing.sequences)
+    stated = [(max_joules, "J a request"), (max_per_token, "J an output token")]
+    limit = " and ".join(f"{value:g} {unit}" for value, unit in stated if value is not None)
+    longest = gate.longest_input(tokens)
+    fix = f"A prompt of up to {longest:,} tokens would fit" if longest else "No prompt fits with that much output"
+    return ApiError(
+        400,
+        "energy_limit_exceeded",
+        f"{problem}. With {answer:,} output tokens it costs {joules:.4g} J ({per_token:.3g} J an output token); the "
+        f"limit is {limit}. {fix}; this one needs a limit of at least its cost.",
+    )

@@ -1,0 +1,1 @@
+"""Video in chat requests. Only the worker needs PyAV and OpenCV."""

@@ -1,0 +1,59 @@
+"""Finding the videos in a request."""
+
+from typing import Any, NamedTuple
+
+from serving.api.dialects import Json
+from serving.errors import invalid
+
+NO_VIDEO = "without video, which the gateway takes at /v1/chat/completions"
+_TYPES = ("video_url", "video", "input_video")
+
+
+class Place(NamedTuple):
+    message: int
+    part: int
+    url: str
+
+    @property
+    def name(self) -> str:
+        return f"messages[{self.message}].content[{self.part}]"
+
+
+def has_video(messages: Any) -> bool:
+    """Safe on anything that JSON can hold."""
+    for message in messages if type(messages) is list else ():
+        if type(message) is dict and type(content := message.get("content")) is list and any(map(_is_video, content)):
+            return True
+    return False
+
+
+def hides_video(body: Any) -> bool:
+    """Whether a message at any depth has one, for a body whose layout the gateway does not know."""
+    pending = [body]
+    while pending:
+        value = pending.pop()
+        if has_video([value]):
+            return True
+        inner = value.values() if type(value) is dict else value
+        pending += [each for each in inner if type(each) in (dict, list)]
+    return False
+
+
+def find_videos(messages: list[Json]) -> list[Place]:
+    places = []
+    for index, message in enumerate(messages):
+        content = message.get("content")
+        for number, part in enumerate(content if isinstance(content, list) else ()):
+            if _is_video(part):
+                source = part.get("video_url")
+                url = source.get("url") if isinstance(source, dict) else source
+                if not isinstance(url, str):
+                    shape = '{"type": "video_url", "video_url": {"url": "data:video/mp4;base64,..."}}'
+                    raise invalid(Place(index, number, "").name, shape)
+                places.append(Place(index, number, url))
+    return places
+
+
+def _is_video(part: Any) -> bool:
+    """vLLM also takes a part that has no type."""
+    return isinstance(part, dict) and (part.get("type") in _TYPES or part.get("video_url") is not None)

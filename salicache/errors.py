@@ -9,6 +9,17 @@ class VideoError(InputError):
     """A video that cannot be read, or that is past a limit."""
 
 
+class LimitError(VideoError):
+    """A video past the field of `Limits` that `limit` names. `fact` is the message without its advice."""
+
+    def __init__(self, limit: str, fact: str, advice: str) -> None:
+        super().__init__(f"{fact}; {advice}.")
+        self.limit, self.fact, self._advice = limit, fact, advice
+
+    def __reduce__(self) -> tuple[type, tuple[str, str, str]]:
+        return type(self), (self.limit, self.fact, self._advice)
+
+
 class UnsupportedModelError(InputError):
     """A model of a family that salicache has no adapter for."""
 

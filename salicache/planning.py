@@ -12,9 +12,8 @@ from salicache.geometry import Geometry, Grid, model_geometry
 from salicache.options import Options, resolve_options
 from salicache.signals import SIGNALS, Signals, measure
 from salicache.signals.arrays import table
+from salicache.signals.repeats import Repeats
 
-_CAMERA_LIMIT = 0.02  # a shift by this share of the picture shows enough that is new to encode the frame
-_WHOLLY_NEW = 0.15  # a cell that differs by this much
 _STRONGEST_SIGNAL = 4.0  # in means of the video, so that one flash cannot take every token
 # A language model attends most to a video's two ends.
 _FIRST_FRAME, _LAST_FRAME = 1.0, 1.4
@@ -91,23 +90,11 @@ def plan_from_signals(
 
 
 def filter_frames(signals: Signals, threshold: float) -> tuple[list[int], NDArray[np.float64]]:
-    """The frames to encode, and the share of each that is new.
-
-    Signed differences add up to the difference from the last frame kept, so noise cancels and slow drift is seen.
-    """
-    encoded, novelty = [0], []
-    drift, camera = np.zeros_like(signals.drift[0]), np.zeros(2)
-    for frame in range(1, len(signals.cut)):
-        drift += signals.drift[frame]
-        camera += signals.camera[frame]
-        difference, shift = np.abs(drift).max(0), np.abs(camera)
-        if signals.cut[frame] or difference.max() >= threshold or shift.max() >= _CAMERA_LIMIT:
-            changed = np.minimum(difference, _WHOLLY_NEW).mean() / _WHOLLY_NEW
-            encoded.append(frame)
-            novelty.append(1.0 if signals.cut[frame] else min(1.0, changed + shift.sum()))
-            drift[:], camera[:] = 0, 0
+    """The frames to encode, and the share of each that is new."""
+    shares = Repeats(threshold).novelty(signals)
+    new = np.flatnonzero(~np.isnan(shares))
     # The first frame is all new, but is often a fade or a title, so it counts as an average one.
-    return encoded, np.array([np.mean(novelty) if novelty else 1.0, *novelty])
+    return [0, *(new + 1).tolist()], np.array([shares[new].mean() if len(new) else 1.0, *shares[new]])
 
 
 def patch_weights(signals: Signals, geometry: Geometry, grids: Sequence[Grid], options: Options) -> NDArray[np.float32]:

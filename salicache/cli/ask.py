@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from salicache.cli import common
+from salicache.cli.reading import Reader, reader_options
 from salicache.errors import InputError
 from salicache.geometry import model_geometry
 from salicache.options import resolve_options
@@ -15,11 +16,10 @@ from salicache.options import resolve_options
 @click.argument("path", metavar="VIDEO")
 @click.argument("question")
 @common.model_options
-@common.frames_option(8)
+@reader_options(8)
 @common.keep_option
 @common.preset_option
 @common.budget_options
-@common.fps_option
 @click.option("--max-new-tokens", type=click.IntRange(1), default=64, help="The longest answer; budgets hold room.")
 @common.overlay_option
 @common.json_option
@@ -29,8 +29,7 @@ def command(
     model_name: str,
     device: str | None,
     dtype: str,
-    frames: int,
-    fps: float,
+    reader: Reader,
     max_new_tokens: int,
     overlay: Path | None,
     as_json: bool,
@@ -40,14 +39,13 @@ def command(
     import numpy as np
 
     from salicache.overlay import check_target, write_overlay
-    from salicache.video import read_video
 
     if not question.strip():
         raise InputError("QUESTION is empty; ask something, such as 'Describe this video.'")
     options = resolve_options(**chosen)
     if overlay:
         check_target(overlay, Path(path))
-    video = read_video(path, frames, max_side=common.LONGEST_SIDE, fps=fps)
+    video = reader.read(path)
     model_geometry(model_name)  # refuses an unsupported model before its weights are fetched
 
     common.progress(f"Loading {model_name}")

@@ -16,7 +16,7 @@ LONGEST_SIDE = 1344  # frames are shrunk to this as they are decoded; no support
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
-def _together(*decorators: Callable[[Any], Any]) -> Callable[[_F], _F]:
+def together(*decorators: Callable[[Any], Any]) -> Callable[[_F], _F]:
     def apply(function: _F) -> _F:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -25,19 +25,14 @@ def _together(*decorators: Callable[[Any], Any]) -> Callable[[_F], _F]:
     return apply
 
 
-def _size(context: click.Context, parameter: click.Parameter, value: str | None) -> int | None:
+def size(context: click.Context, parameter: click.Parameter, value: str | None) -> int | None:
     try:
         return None if value is None else parse_size(value)
     except InputError as error:
         raise click.BadParameter(str(error)) from None
 
 
-def frames_option(default: int) -> Callable[[_F], _F]:
-    return click.option("--frames", type=click.IntRange(1), default=default, help="Frames to sample, evenly in time.")
-
-
 json_option = click.option("--json", "as_json", is_flag=True, help="Write one JSON object to standard output.")
-fps_option = click.option("--fps", type=float, default=1.0, help="The frame rate of a folder of images.")
 keep_option = click.option(
     "--keep", type=float, help="Ceiling on the share of visual tokens.  [default: 0.25, or the preset's]"
 )
@@ -48,11 +43,11 @@ overlay_option = click.option(
     metavar="OUT",
     help="Draw what is kept as a contact sheet (.png, .jpg) or a video (.mp4, .webm, .gif).",
 )
-budget_options = _together(
-    click.option("--kv-budget", metavar="SIZE", callback=_size, help="Ceiling on the whole cache, such as 64MiB."),
+budget_options = together(
+    click.option("--kv-budget", metavar="SIZE", callback=size, help="Ceiling on the whole cache, such as 64MiB."),
     click.option("--token-budget", type=click.IntRange(1), help="Ceiling on the whole cache, in tokens."),
 )
-model_options = _together(
+model_options = together(
     click.option("--model", "model_name", default=DEFAULT_MODEL, metavar="HUB_ID", help="A Hub id or a folder."),
     click.option("--device", help="Such as cpu or cuda:0.  [default: a GPU if there is one]"),
     click.option("--dtype", type=click.Choice(["auto", "float32", "bfloat16", "float16"]), default="auto"),
@@ -67,8 +62,8 @@ def print_json(figures: Mapping[str, Any]) -> None:
     click.echo(json.dumps(figures, indent=2, allow_nan=False))
 
 
-def mebibytes(size: float) -> str:
-    return f"{size / 2**20:,.2f} MiB"
+def mebibytes(count: float) -> str:
+    return f"{count / 2**20:,.2f} MiB"
 
 
 def print_savings(figures: Mapping[str, Any]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from salicache.cli import common
+from salicache.cli.reading import Reader, reader_options
 from salicache.geometry import model_geometry
 from salicache.options import PRESETS, resolve_options
 
@@ -23,7 +24,7 @@ _COLUMNS = {
 @click.command("eval")
 @click.argument("paths", metavar="VIDEO...", nargs=-1, required=True)
 @common.model_options
-@common.frames_option(8)
+@reader_options(8)
 @common.keep_option
 @common.preset_option
 @click.option("--question", default="Describe this video.")
@@ -36,7 +37,7 @@ def command(
     model_name: str,
     device: str | None,
     dtype: str,
-    frames: int,
+    reader: Reader,
     question: str,
     max_new_tokens: int,
     ablate: bool,
@@ -48,11 +49,9 @@ def command(
 
     Beside it, with as many tokens: random tokens, whole frames, EVS-style pruning; and no video at all.
     """
-    from salicache.video import read_video
-
     options = resolve_options(**chosen)
     for path in paths:  # so that the last file cannot fail after minutes of work on the others
-        read_video(path, frames, max_side=16)
+        reader.read(path, max_side=16)
     model_geometry(model_name)
 
     common.progress(f"Loading {model_name}")
@@ -65,7 +64,7 @@ def command(
     clips = []
     for number, path in enumerate(paths, 1):
         common.progress(f"[{number}/{len(paths)}] {path}")
-        video = read_video(path, frames, max_side=common.LONGEST_SIDE)
+        video = reader.read(path)
         comparison = Comparison(model, processor, video, question, max_new_tokens)
         reference = comparison.reference()
         trials = [reference, *comparison.trials(reference, compared)]
@@ -75,7 +74,12 @@ def command(
     if not as_json:
         _print_table(scores)
         return
-    settings = {"model": model_name, "frames": frames, "keep": options.keep, "preset": chosen["preset"] or "default"}
+    settings = {
+        "model": model_name,
+        "frames": reader.frames,
+        "keep": options.keep,
+        "preset": chosen["preset"] or "default",
+    }
     common.print_json(
         {
             "version": 1,

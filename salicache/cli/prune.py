@@ -7,6 +7,7 @@ import click
 
 from salicache.budget import Row, Sizer, tiers
 from salicache.cli import common
+from salicache.cli.reading import Reader, reader_options
 from salicache.geometry import model_geometry
 from salicache.options import resolve_options
 
@@ -14,26 +15,24 @@ from salicache.options import resolve_options
 @click.command("prune")
 @click.argument("path", metavar="VIDEO")
 @click.option("--model", default="llava-onevision-7b", help="A known name, a Hub id, or a config.json.")
-@common.frames_option(32)
+@reader_options(32)
 @common.keep_option
 @common.preset_option
 @common.budget_options
-@common.fps_option
 @common.overlay_option
 @common.json_option
-def command(path: str, model: str, frames: int, fps: float, overlay: Path | None, as_json: bool, **chosen: Any) -> None:
+def command(path: str, model: str, reader: Reader, overlay: Path | None, as_json: bool, **chosen: Any) -> None:
     """Show what pruning would keep of VIDEO, a file or a folder of images. It needs no weights.
 
     The bytes are those of the video's own tokens and markers; a question adds its own.
     """
     from salicache.overlay import check_target, write_overlay
     from salicache.planning import plan_video
-    from salicache.video import read_video
 
     options, geometry = resolve_options(**chosen), model_geometry(model)
     if overlay:
         check_target(overlay, Path(path))
-    video = read_video(path, frames, max_side=common.LONGEST_SIDE, fps=fps)
+    video = reader.read(path)
     count = len(video.frames)
     plan = plan_video(video.frames, geometry, options)
 

@@ -34,6 +34,7 @@ class Signals:
     camera: NDArray[np.float32]
     cut: NDArray[np.bool_]
     drift: NDArray[np.float32]
+    colour: NDArray[np.float32]
     maps: dict[str, NDArray[np.float32]]
 
 
@@ -82,13 +83,15 @@ def rows_on_device(pixels: Any, geometry: Geometry, names: Sequence[str]) -> NDA
 def unpack(rows: NDArray[np.float32], names: Sequence[str]) -> Signals:
     if not np.isfinite(rows).all():
         raise InputError("The frames hold NaN or infinity; give finite pixel values.")
-    planes = rows[:, 3:].reshape(len(rows), -1, CELLS, CELLS)
-    return Signals(rows[:, :2], rows[:, 2] > 0, planes[:, :3], {name: planes[:, 3 + i] for i, name in enumerate(names)})
+    colour = rows[:, -3 * SIZE * SIZE :].reshape(len(rows), 3, SIZE, SIZE)
+    planes = rows[:, 3 : -3 * SIZE * SIZE].reshape(len(rows), -1, CELLS, CELLS)
+    maps = {name: planes[:, 3 + index] for index, name in enumerate(names)}
+    return Signals(rows[:, :2], rows[:, 2] > 0, planes[:, :3], colour, maps)
 
 
 def _rows(thumbnails: Array, names: Sequence[str]) -> Array:
     scene = analyse(thumbnails)
-    parts = [scene.camera, scene.cut, scene.drift, *(SIGNALS[name][0](scene) for name in names)]
+    parts = [scene.camera, scene.cut, scene.drift, *(SIGNALS[name][0](scene) for name in names), scene.colour]
     return namespace(thumbnails).concatenate([part.reshape(len(thumbnails), -1) for part in parts], 1)
 
 

@@ -1,46 +1,108 @@
 """Video in: files, bytes, folders of images and arrays become RGB frames with true timestamps."""
 
+import math
 import os
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from salicache.errors import InputError, VideoError
+from salicache.signals.change import CELLS
 from salicache.video import stills
-from salicache.video.types import Frame, Limits, Video, fit_within, resized, sample_indices
+from salicache.video.changes import LOOK_S, Changes
+from salicache.video.types import Frame, Limits, Request, Span, Video, fit_within, resized, sample_indices
 
 __all__ = ["Limits", "Video", "iter_frames", "read_video"]
 
 Source = str | os.PathLike[str] | bytes | Frame | Sequence[Any]
+SAMPLES = ("even", "change")
+_SPARSE_S = 10  # even samples further apart than this miss most of what people would call an event
+
+
+class SparseSamplesWarning(UserWarning):
+    """Even samples lie so far apart that an event can fall between two."""
 
 
 def read_video(
-    source: Source, frames: int = 32, *, limits: Limits | None = None, max_side: int | None = None, fps: float = 1.0
+    source: Source,
+    frames: int = 32,
+    *,
+    limits: Limits | None = None,
+    max_side: int | None = None,
+    fps: float = 1.0,
+    sample: str = "even",
+    start_s: float = 0.0,
+    end_s: float | None = None,
+    progress: Callable[[float], None] | None = None,
+    decoder: str = "auto",
+    device: Any = None,
 ) -> Video:
-    """Decode up to `frames` frames, evenly spaced in time; a shorter video gives all it has.
+    """Decode up to `frames` frames from `start_s` to `end_s`; a shorter video gives all it has.
 
     `source` is a file, a file's bytes, a folder of images, or RGB images in an array or a list. `max_side` shrinks
     the frames as they are decoded. `fps` times the images and arrays, which have no clock of their own.
+    `sample` is "even" in time, or "change", which scans the video and calls `progress` with the share that is done.
+    `decoder` is "auto", which is NVDEC where that can be used, or "cpu". With a torch `device`, the frames are a
+    tensor on it.
     """
-    limits = limits or Limits()
     if isinstance(frames, bool) or not isinstance(frames, int | np.integer) or frames < 1:
         raise InputError(f"frames is {frames!r}; give a whole number, 1 or more.")
+    if sample not in SAMPLES:
+        raise InputError(f"sample is {sample!r}; give {' or '.join(SAMPLES)}.")
+    if decoder not in ("auto", "cpu"):
+        raise InputError(f"decoder is {decoder!r}; give auto or cpu.")
     _check(fps, max_side)
+    request = Request(
+        int(frames),
+        limits or Limits(),
+        lambda width, height, _: fit_within(width, height, max_side),
+        sample,
+        Span(start_s, math.inf if end_s is None else end_s),
+        progress or (lambda share: None),
+        decoder == "auto",
+        device,
+    )
     if isinstance(source, Path | str | os.PathLike | bytes) and not stills.holds_images(source):
-        from salicache.video import container
+        from salicache.video import decoding
 
-        return container.read(source, int(frames), limits, max_side)
-    images = stills.Images(source, limits)
-    limits.check_duration(images.name, len(images) / fps)
-    indices = sample_indices(np.arange(len(images)) / fps, len(images) / fps, int(frames))
-    first = images[indices[0]]
+        video = decoding.read(source, request)
+    else:
+        video = _read_images(stills.Images(source, request.limits), fps, request)
+    gap_s = (video.duration_s - start_s) / frames
+    if sample == "even" and len(video.frames) == frames and gap_s > _SPARSE_S:
+        message = f"The samples are {gap_s:,.0f} s apart, so a shorter event can be missed"
+        warnings.warn(f'{message}; sample="change" (--sample change) looks for events.', SparseSamplesWarning, 2)
+    if device is None:
+        return video
+    import torch
+
+    return replace(video, frames=torch.as_tensor(video.frames, device=device))
+
+
+def _read_images(images: stills.Images, fps: float, request: Request) -> Video:
+    end_s = min(len(images) / fps, request.span.end_s)
+    request.limits.check_duration(images.name, request.span.length_s(end_s))
+    times_s = request.span.within(images.name, np.arange(len(images)) / fps, len(images) / fps)
+    offset = round(times_s[0] * fps)
+    if request.sample == "change" and request.frames < len(times_s):
+        changes = Changes()
+        for index in range(0, len(times_s), max(1, int(LOOK_S * fps))):
+            changes.look(times_s[index], resized(images[offset + index], (CELLS, CELLS)))
+            request.progress(index / len(times_s))
+        request.progress(1.0)
+        indices = changes.choose(times_s, end_s, request.frames)
+    else:
+        indices = sample_indices(times_s, end_s, request.frames)
+    first = images[offset + indices[0]]
     height, width = first.shape[:2]
-    size = fit_within(width, height, max_side)
-    limits.check_memory(images.name, len(indices), *size)
-    pixels = np.stack([resized(first, size), *(resized(images[index], size) for index in indices[1:])])
-    return Video(pixels, tuple(index / fps for index in indices), width, height, len(images) / fps)
+    size = request.size(width, height, len(indices))
+    request.limits.check_memory(images.name, len(indices), *size)
+    pixels = np.stack([resized(first, size), *(resized(images[offset + index], size) for index in indices[1:])])
+    return Video(pixels, tuple(times_s[indices].tolist()), width, height, end_s)
 
 
 def iter_frames(
@@ -53,9 +115,9 @@ def iter_frames(
     limits = limits or Limits(max_bytes=None, max_duration_s=None, max_frames=None, timeout_s=None)
     _check(fps, max_side)
     if isinstance(source, Path | str | os.PathLike | bytes) and not stills.holds_images(source):
-        from salicache.video import container
+        from salicache.video import decoding
 
-        yield from container.stream(source, fps, limits, max_side)
+        yield from decoding.stream(source, fps, limits, max_side)
         return
     images = stills.Images(source, limits)
     limits.check_duration(images.name, len(images) / fps)

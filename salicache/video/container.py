@@ -1,9 +1,10 @@
-"""Video files through PyAV. FFmpeg is handed one open file and can open nothing else."""
+"""Opening a video file with PyAV, and its packets. FFmpeg is handed one open file and can open nothing else."""
 
 import io
 import math
 import os
 import time
+from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,21 +15,24 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from salicache.errors import VideoError
-from salicache.video.types import Frame, Limits, Video, fit_within, sample_indices
+from salicache.errors import LimitError, VideoError
+from salicache.video.types import Limits, Span
 
 File = str | os.PathLike[str] | bytes
 
-# Self-contained formats only: no HLS, DASH, concat, SDP or image sequence. Audio is here to be refused by name.
-_FORMATS = "mov,matroska,avi,gif,apng,mpegts,mpeg,flv,ogg,asf,ivf,h264,hevc,m4v,mpegvideo,yuv4mpegpipe,wav,mp3,flac,aac"
-# In these, decoding may start at any packet that is marked as a keyframe.
-_RESTARTABLE = {"h264", "hevc", "vp8", "vp9", "libdav1d", "mpeg4", "mjpeg", "prores"}
+# Self-contained formats only: no HLS, DASH, concat, SDP, IMF or image sequence.
+_CONTAINERS = "mov,matroska,avi,gif,apng,mpegts,mpeg,flv,ogg,asf,ivf,mxf,nut,dv,gxf,wtv,rm,dhav"
+_BARE_STREAMS = "h264,hevc,vvc,av1,obu,m4v,mpegvideo,h263,vc1,dnxhd,mjpeg,mpjpeg,jpeg_pipe,yuv4mpegpipe"
+_AUDIO = "wav,mp3,flac,aac"  # here to be refused by name
 # Decoders compare their limit with a padded size, so theirs is looser and only backs ours up.
 _PADDING_FACTOR, _PADDING_PIXELS = 2, 1 << 16
+_CLOCK_JUMP_S = 10  # as in the ffmpeg command, a longer gap in a joinable format is a new clock
+_JOIN_PACKETS = 2  # the demuxer marks a packet this far before a joined segment's first keyframe as corrupt
+_REORDER_PACKETS = 16  # the most that a frame is stored ahead of one shown before it
 
 
 @dataclass(frozen=True)
-class _Open:
+class Open:
     name: str
     container: Any
     stream: Any
@@ -43,95 +47,71 @@ class _Open:
     def frame_s(self) -> float:
         return 1 / float(self.stream.guessed_rate or self.stream.average_rate or 25)
 
+    @property
+    def is_joinable(self) -> bool:
+        """Recorders append segments to such a file, each with a clock of its own."""
+        return bool(self.container.format.flags & av.format.Flags.ts_discont.value)
+
+    @property
+    def promised_s(self) -> float:
+        """The least that the header promises: Matroska counts its duration from 0, however late the first frame is."""
+        if self.is_joinable:
+            return 0.0  # the duration is only the last timestamp less the first
+        return float((self.container.duration or 0) - max(self.container.start_time or 0, 0)) / av.time_base
+
     def packets(self, *streams: Any) -> Iterator[Any]:
+        """Of these streams, or of all. The video's are on one clock."""
+        packets = self._demux(*streams)
+        return self._on_one_clock(packets) if self.is_joinable else packets
+
+    def _demux(self, *streams: Any) -> Iterator[Any]:
         for packet in self.container.demux(*streams):
             if time.monotonic() > self.deadline:
-                raise VideoError(f"{self.name} took over {self.limits.timeout_s:g} s to read; give a smaller video.")
+                fact = f"{self.name} took over {self.limits.timeout_s:g} s to read"
+                raise LimitError("timeout_s", fact, "give a smaller video")
             if packet.size:
                 yield packet
 
+    def _on_one_clock(self, packets: Iterator[Any]) -> Iterator[Any]:
+        frame_ticks = round(self.frame_s / self.stream.time_base)
+        longest_gap = max(_CLOCK_JUMP_S / self.stream.time_base, 3 * frame_ticks)
+        shift, end, last_dts = 0, 0, None  # a jump also spoils FFmpeg's guess of the rate, so steps are measured
+        for packet in packets:
+            pts, dts = packet.pts, packet.dts
+            if packet.stream_index == self.stream.index and pts is not None and dts is not None:
+                if last_dts is not None and not 0 <= dts - last_dts <= longest_gap:
+                    shift = end - pts
+                elif last_dts is not None:
+                    frame_ticks = dts - last_dts or frame_ticks
+                packet.pts, packet.dts, packet.duration, last_dts = pts + shift, dts + shift, frame_ticks, dts
+                end = max(end, pts + shift + frame_ticks)
+            yield packet
+
 
 @dataclass(frozen=True)
-class _Index:
-    """The video packets in the order they are stored."""
+class Index:
+    """The video packets in the order they are stored, up to the end of a span."""
 
     times_s: NDArray[np.float64]
     keyframe: NDArray[np.bool_]
-    shown: NDArray[np.bool_]
-    end_s: float
+    shown_s: NDArray[np.float64]  # the times of the frames in the span, ascending
+    end_s: float  # of the span, or of the video if that comes first
     timed: bool  # False where packets have no usable time, and frames are counted instead
+    codec: str
+    fps: float  # on average
 
 
-def read(source: File, count: int, limits: Limits, max_side: int | None) -> Video:
-    """Index the packets without decoding them, then decode only the stretches that hold a sampled frame."""
-    deadline = _deadline(limits)
-    with _open(source, limits, deadline) as file:
-        index = _index(file)
-    times_s = np.unique(index.times_s[index.shown])
-    targets = times_s[sample_indices(times_s, index.end_s, count)]
-    stamps: list[float] = []
-    with _open(source, limits, deadline) as file:
-        for time_s, frame in _timed(file, _decode(file, _needed(file, index, targets)), index.timed):
-            if time_s < targets[len(stamps)] - 1e-6:
-                continue
-            if not stamps:
-                shown, mirrored = _shown_size(file, frame), _is_mirrored(frame)
-                width, height = fit_within(*shown, max_side)
-                limits.check_memory(file.name, len(targets), width, height)
-                pixels = np.empty((len(targets), height, width, 3), np.uint8)
-            pixels[len(stamps)] = _rgb(frame, width, height, mirrored)
-            stamps.append(round(max(time_s, 0.0), 6))
-            if len(stamps) == len(targets):
-                break
-        if len(stamps) < max(1, len(targets) - 1):  # some containers end on a packet that holds no picture
-            raise VideoError(f"{file.name} is damaged: {len(stamps)} of {len(targets)} frames decoded; re-encode it.")
-    return Video(pixels[: len(stamps)], tuple(stamps), *shown, round(index.end_s, 6))
-
-
-def stream(source: File, fps: float, limits: Limits, max_side: int | None) -> Iterator[tuple[float, Frame]]:
-    with _open(source, limits, _deadline(limits)) as file:
-        due, size = -math.inf, None
-        for count, (time_s, frame) in enumerate(_timed(file, _decode(file, None), True), 1):
-            limits.check_duration(file.name, time_s)
-            limits.check_frames(file.name, count)
-            if time_s * fps >= due - 1e-6:
-                if size is None:
-                    size, mirrored = fit_within(*_shown_size(file, frame), max_side), _is_mirrored(frame)
-                due = math.floor(time_s * fps + 1e-6) + 1
-                yield round(max(time_s, 0.0), 6), np.ascontiguousarray(_rgb(frame, *size, mirrored))
-        if size is None:
-            raise VideoError(f"{file.name} has no frames that decode; re-encode it.")
-
-
-def _deadline(limits: Limits) -> float:
+def deadline_of(limits: Limits) -> float:
     return math.inf if limits.timeout_s is None else time.monotonic() + limits.timeout_s
 
 
-def _refuse_reference(url: str, flags: int, options: dict[str, str]) -> NoReturn:
-    raise VideoError("The video refers to another file; give one that is self-contained.")
-
-
-def _handle(source: File, name: str, limits: Limits) -> BinaryIO:
-    try:
-        if not isinstance(source, bytes) and not Path(source).is_file():
-            raise VideoError(f"{name} is not a file; check the path.")
-        size = len(source) if isinstance(source, bytes) else Path(source).stat().st_size
-        if not size:
-            raise VideoError(f"{name} is empty; give a video file.")
-        if limits.max_bytes is not None and size > limits.max_bytes:
-            raise VideoError(f"{name} has {size:,} bytes, past the limit of {limits.max_bytes:,}; trim or compress it.")
-        return io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb")
-    except OSError as error:
-        raise VideoError(f"Cannot open {name} ({error.strerror}); check the path.") from None
-
-
 @contextmanager
-def _open(source: File, limits: Limits, deadline: float) -> Iterator[_Open]:
+def opened(source: File, limits: Limits, deadline: float) -> Iterator[Open]:
     name = "The video" if isinstance(source, bytes) else repr(os.fspath(source))
     decoder = {}
     if limits.max_pixels is not None:
         decoder["max_pixels"] = str(min(limits.max_pixels * _PADDING_FACTOR + _PADDING_PIXELS, 2**31 - 1))
-    confined = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
+    confined = {"format_whitelist": f"{_CONTAINERS},{_BARE_STREAMS},{_AUDIO}", "protocol_whitelist": "none"}
     try:
         with (
             _handle(source, name, limits) as handle,
@@ -153,10 +133,9 @@ def _open(source: File, limits: Limits, deadline: float) -> Iterator[_Open]:
             if codec is None:
                 raise VideoError(f"{name} uses a codec that cannot be decoded; re-encode it as H.264.")
             limits.check_pixels(name, codec.width, codec.height)
-            limits.check_duration(name, _promised_s(container))
             codec.options = dict(decoder)
             codec.thread_type = "AUTO"
-            yield _Open(name, container, video, limits, deadline)
+            yield Open(name, container, video, limits, deadline)
     except (av.FFmpegError, OSError) as error:
         bound = "" if limits.max_pixels is None else f", past the limit of {limits.max_pixels:,} pixels a frame"
         raise VideoError(
@@ -165,107 +144,69 @@ def _open(source: File, limits: Limits, deadline: float) -> Iterator[_Open]:
         ) from None
 
 
-def _promised_s(container: Any) -> float:
-    """The least that the header promises: Matroska counts its duration from 0, however late the first frame is."""
-    return float((container.duration or 0) - max(container.start_time or 0, 0)) / av.time_base
-
-
-def _index(file: _Open) -> _Index:
-    times: list[float] = []
-    keyframe, shown = [], []
-    start_s, end_s, any_end_s = file.start_s, 0.0, 0.0
+def index_packets(file: Open, span: Span) -> Index:
+    """Reads the packets without decoding them. The limits on length apply to the span."""
+    file.limits.check_duration(file.name, span.length_s(file.promised_s))
+    times, keyframe, discarded = array("d"), bytearray(), bytearray()
+    start_s, frame_s, video, tick_s = file.start_s, file.frame_s, file.stream.index, float(file.stream.time_base)
+    end_s = other_end_s = 0.0
+    before = after = 0  # packets outside the span
+    broken: int | None = None
     for packet in file.packets():
-        tick = packet.dts if packet.pts is None else packet.pts
-        time_s = math.nan if tick is None else float(tick * packet.time_base) - start_s
-        until_s = time_s + (float(packet.duration * packet.time_base) if packet.duration else file.frame_s)
-        any_end_s = max(any_end_s, until_s)
-        if packet.stream.index != file.stream.index:
+        pts = packet.pts
+        if packet.stream_index != video:
+            if pts is not None:
+                other_end_s = max(other_end_s, float((pts + (packet.duration or 0)) * packet.time_base) - start_s)
             continue
-        if packet.is_corrupt:
-            raise VideoError(f"{file.name} is damaged or cut short at frame {len(times)}; copy or encode it again.")
-        times.append(math.nan if packet.pts is None else time_s)
+        if packet.is_corrupt and broken is None:
+            broken = len(times)
+        elif broken is not None and file.is_joinable and packet.is_keyframe:
+            broken = None
+        if broken is not None and len(times) >= broken + _JOIN_PACKETS:
+            break
+        time_s = len(times) * frame_s if pts is None else pts * tick_s - start_s
+        times.append(math.nan if pts is None else time_s)
         keyframe.append(packet.is_keyframe)
-        shown.append(not packet.is_discard)
-        end_s = max(end_s, until_s) if shown[-1] else end_s
-        file.limits.check_duration(file.name, end_s - 1e-6)
-        file.limits.check_frames(file.name, len(times))
-    if not any(shown):
+        discarded.append(packet.is_discard)
+        until_s = time_s + ((packet.duration or 0) * tick_s or frame_s)
+        if until_s > end_s and not discarded[-1]:
+            end_s = until_s
+            file.limits.check_duration(file.name, span.length_s(end_s) - 1e-6)
+        before, after = before + (span.start_s > max(time_s, 0)), after + (time_s >= span.end_s)
+        file.limits.check_frames(file.name, len(times) - before - after)
+        if after > _REORDER_PACKETS:
+            break
+    if broken is not None:
+        raise VideoError(f"{file.name} is damaged or cut short at frame {broken}; copy or encode it again.")
+    times_s, keys, shown = np.frombuffer(times), np.frombuffer(keyframe, bool), ~np.frombuffer(discarded, bool)
+    if not shown.any():
         raise VideoError(f"{file.name} has no frames; give a file with pictures.")
-    times_s = np.array(times)
     # AVI stores no presentation times: the ones that FFmpeg makes up are in the order of decoding.
-    timed = not np.isnan(times_s).any() and not (file.container.format.name == "avi" and _reorders(file))
-    promised_s = _promised_s(file.container)
+    reordered_avi = file.container.format.name == "avi" and file.stream.codec_context.has_b_frames
+    timed, reached_s = not (np.isnan(times_s).any() or reordered_avi), max(end_s, other_end_s)
     if not timed:
-        times_s, end_s = np.arange(len(times)) * file.frame_s, len(times) * file.frame_s
-        file.limits.check_duration(file.name, end_s)
-    elif any_end_s < min(0.8 * promised_s, promised_s - 1):
-        raise VideoError(f"{file.name} is cut short, at {any_end_s:.1f} s of {promised_s:.1f} s; copy it again.")
-    return _Index(times_s, np.array(keyframe), np.array(shown), end_s, timed)
+        times_s, end_s = np.arange(len(times), dtype=float) * frame_s, len(times) * frame_s
+        file.limits.check_duration(file.name, span.length_s(end_s))
+    elif not after and reached_s < min(0.8 * file.promised_s, file.promised_s - 1):
+        raise VideoError(f"{file.name} is cut short, at {reached_s:.1f} s of {file.promised_s:.1f} s; copy it again.")
+    elif file.is_joinable:
+        shown[: keys.argmax()] = False  # a recording may begin between two keyframes
+    shown_s, fps = span.within(file.name, np.unique(times_s[shown]), end_s), file.stream.average_rate or 1 / frame_s
+    return Index(times_s, keys, shown_s, min(end_s, span.end_s), timed, file.stream.codec_context.name, float(fps))
 
 
-def _reorders(file: _Open) -> bool:
-    return bool(file.stream.codec_context.has_b_frames)
+def _refuse_reference(url: str, flags: int, options: dict[str, str]) -> NoReturn:
+    raise VideoError("The video refers to another file; give one that is self-contained.")
 
 
-def _needed(file: _Open, index: _Index, targets: NDArray[np.float64]) -> NDArray[np.bool_] | None:
-    """Which packets to decode, or None for all of them."""
-    if not index.timed or file.stream.codec_context.name not in _RESTARTABLE:
-        return None
-    needed = np.zeros(len(index.times_s), bool)
-    keys = np.flatnonzero(index.keyframe)
-    for target in targets:
-        last = np.flatnonzero(index.times_s == target)[-1]
-        earlier = keys[(keys <= last) & (index.times_s[keys] <= target)]
-        needed[earlier[-1] if len(earlier) else 0 : last + 2] = True  # one more, should the target be invisible
-    return needed
-
-
-def _decode(file: _Open, needed: NDArray[np.bool_] | None) -> Iterator[Any]:
-    codec, running = file.stream.codec_context, False
-    for number, packet in enumerate(file.packets(file.stream)):
-        if needed is None or (number < len(needed) and needed[number]):
-            running = True
-            yield from codec.decode(packet)
-        elif running:
-            running = False
-            yield from codec.decode(None)
-            codec.flush_buffers()
-    if running:
-        yield from codec.decode(None)
-
-
-def _timed(file: _Open, frames: Iterator[Any], timed: bool) -> Iterator[tuple[float, Any]]:
-    start_s, frame_s, tick_s = file.start_s, file.frame_s, file.stream.time_base
-    time_s = -frame_s
-    for frame in frames:
-        file.limits.check_pixels(file.name, frame.width, frame.height)
-        time_s = float(frame.pts * tick_s) - start_s if timed and frame.pts is not None else time_s + frame_s
-        yield time_s, frame
-
-
-def _turns(frame: Any) -> int:
-    """Quarter turns anticlockwise that make the frame upright."""
-    return int(round(frame.rotation / 90) % 4)
-
-
-def _is_mirrored(frame: Any) -> bool:
+def _handle(source: File, name: str, limits: Limits) -> BinaryIO:
     try:
-        matrix = frame.side_data.get("DISPLAYMATRIX")
-    except ValueError:  # an older PyAV, given side data that it has no name for
-        return False
-    return matrix is not None and bool(np.linalg.det(np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2]) < 0)
-
-
-def _shown_size(file: _Open, frame: Any) -> tuple[int, int]:
-    width = max(1, round(frame.width * (file.stream.sample_aspect_ratio or 1)))
-    file.limits.check_pixels(file.name, width, frame.height)
-    return (frame.height, width) if _turns(frame) % 2 else (width, frame.height)
-
-
-def _rgb(frame: Any, width: int, height: int, mirrored: bool) -> Frame:
-    turns = _turns(frame)
-    if turns % 2:
-        width, height = height, width
-    pixels: Frame = frame.to_ndarray(format="rgb24", width=width, height=height, interpolation="AREA")
-    # FFmpeg reports a mirror image's angle as half a turn less the true one.
-    return np.rot90(pixels, 2 - turns)[:, ::-1] if mirrored else np.rot90(pixels, turns)
+        if not isinstance(source, bytes) and not Path(source).is_file():
+            raise VideoError(f"{name} is not a file; check the path.")
+        size = len(source) if isinstance(source, bytes) else Path(source).stat().st_size
+        if not size:
+            raise VideoError(f"{name} is empty; give a video file.")
+        limits.check_bytes(name, size)
+        return io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb")
+    except OSError as error:
+        raise VideoError(f"Cannot open {name} ({error.strerror}); check the path.") from None

@@ -1,12 +1,15 @@
 """A decoded video, the limits on reading one, and which frames to sample."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from salicache.errors import VideoError
+from salicache.errors import LimitError, VideoError
 
 Frame = NDArray[np.uint8]
 
@@ -15,11 +18,12 @@ Frame = NDArray[np.uint8]
 class Video:
     """Sampled frames. `width` and `height` are what a player shows, even when `frames` were shrunk."""
 
-    frames: Frame  # (frames, height, width, 3), RGB, upright
+    frames: Any  # (frames, height, width, 3), 8-bit RGB, upright: an array, or a tensor if a device was asked for
     timestamps_s: tuple[float, ...]  # on a player's clock, which starts at 0
     width: int
     height: int
-    duration_s: float
+    duration_s: float  # up to the end of the range, if one was asked for
+    decoder: str = "cpu"  # or "nvdec"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,28 +37,68 @@ class Limits:
     max_decoded_bytes: int | None = 4 << 30  # of the sampled frames together
     timeout_s: float | None = 300  # checked between packets
 
+    def check_bytes(self, name: str, size: int) -> None:
+        if self.max_bytes is not None and size > self.max_bytes:
+            fact = f"{name} has {size:,} bytes, past the limit of {self.max_bytes:,}"
+            raise LimitError("max_bytes", fact, "trim or compress it")
+
     def check_pixels(self, name: str, width: int, height: int) -> None:
         if self.max_pixels is not None and width * height > self.max_pixels:
-            raise VideoError(
-                f"{name} has frames of {width}×{height}, past the limit of {self.max_pixels:,} pixels; scale it down."
-            )
+            fact = f"{name} has frames of {width}×{height}, past the limit of {self.max_pixels:,} pixels"
+            raise LimitError("max_pixels", fact, "scale it down")
 
     def check_duration(self, name: str, duration_s: float) -> None:
         if self.max_duration_s is not None and duration_s > self.max_duration_s:
-            raise VideoError(
-                f"{name} runs for {duration_s:,.1f} s or more, past the limit of {self.max_duration_s:,g} s; trim it."
-            )
+            fact = f"{name} runs for {duration_s:,.1f} s or more, past the limit of {self.max_duration_s:,g} s"
+            raise LimitError("max_duration_s", fact, "trim it")
 
     def check_frames(self, name: str, frames: int) -> None:
         if self.max_frames is not None and frames > self.max_frames:
-            raise VideoError(f"{name} is past the limit of {self.max_frames:,} frames; trim it.")
+            raise LimitError("max_frames", f"{name} is past the limit of {self.max_frames:,} frames", "trim it")
 
     def check_memory(self, name: str, frames: int, width: int, height: int) -> None:
-        if self.max_decoded_bytes is not None and frames * width * height * 3 > self.max_decoded_bytes:
+        if (most := self.max_decoded_bytes) is not None and frames * width * height * 3 > most:
+            fact = f"{frames} frames of {name} at {width}×{height} are past the limit of {most:,} decoded bytes"
+            raise LimitError("max_decoded_bytes", fact, "ask for fewer or smaller frames")
+
+
+@dataclass(frozen=True)
+class Span:
+    """A range of a video's time."""
+
+    start_s: float = 0.0
+    end_s: float = math.inf
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.start_s < self.end_s:
             raise VideoError(
-                f"{frames} frames of {name} at {width}×{height} are past the limit of "
-                f"{self.max_decoded_bytes:,} decoded bytes; ask for fewer or smaller frames."
+                f"The range is from {self.start_s:g} s to {self.end_s:g} s; start at 0 or later, and before the end."
             )
+
+    def length_s(self, video_end_s: float) -> float:
+        return min(video_end_s, self.end_s) - self.start_s
+
+    def within(self, name: str, times_s: NDArray[np.float64], video_end_s: float) -> NDArray[np.float64]:
+        """Of the ascending times of frames, those that are on screen during the span."""
+        first = max(0, int(np.searchsorted(times_s, self.start_s + 1e-6)) - 1) if self.start_s else 0
+        inside = times_s[first : np.searchsorted(times_s, self.end_s - 1e-6)]
+        if not len(inside) or (self.start_s and self.start_s >= video_end_s):
+            raise VideoError(f"{name} has no frame in that range; it ends at {video_end_s:,.1f} s.")
+        return inside
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `read_video`, checked."""
+
+    frames: int
+    limits: Limits
+    size: Callable[[int, int, int], tuple[int, int]]  # to scale to, from the width, the height and the frames taken
+    sample: str = "even"
+    span: Span = Span()
+    progress: Callable[[float], None] = lambda share: None
+    nvdec: bool = False  # whether it may be used
+    device: Any = None
 
 
 def sample_indices(times_s: NDArray[np.floating], end_s: float, count: int) -> list[int]:

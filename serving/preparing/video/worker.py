@@ -29,7 +29,8 @@ def inspect(job: dict[str, Any]) -> dict[str, Any]:
         data = binascii.a2b_base64(job["video"], strict_mode=True)
     except ValueError:
         raise salicache.VideoError("The video is not valid base64; encode the file with no line breaks.") from None
-    video = salicache.read_video(data, job["frames"], limits=salicache.Limits(**job["limits"]), max_side=job["side"])
+    limits = salicache.Limits(**job["limits"])
+    video = salicache.read_video(data, job["frames"], limits=limits, max_side=job["side"], decoder="cpu")
     geometry = replace(salicache.model_geometry("llava-onevision-7b"), centre_crop=job["centre_crop"])
     everything = range(len(video.frames))
     fresh = salicache.plan_video(video.frames, geometry, keep=0.999).encoded_frames

@@ -1,0 +1,54 @@
+"""Which frames repeat the last one kept."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from salicache.signals import Signals
+from salicache.signals.arrays import shrink, warp
+from salicache.signals.change import WHOLLY_NEW, Cells, Clock, relit, strength
+from salicache.signals.flow import CELLS, SIZE
+
+_CAMERA_LIMIT = 0.02  # a shift by this share of the picture shows enough that is new to encode the frame
+_SLOW_LIGHT = 0.01  # of full scale, from one frame to the next; a quicker change of light is an event
+
+
+class Repeats:
+    """Follows a video frame by frame. Each is compared with the last one kept, so noise does not add up."""
+
+    def __init__(self, threshold: float) -> None:
+        self._threshold, self._clock = threshold, Clock()
+        self._kept: Cells | None = None  # None while the last frame kept is the previous one
+        self._camera, self._light_is_slow = np.zeros(2, np.float32), True
+
+    def novelty(self, signals: Signals) -> NDArray[np.float64]:
+        """For each frame after the first, the share of it that is new; NaN for a repeat.
+
+        The first frame must be the last of the previous call.
+        """
+        self._clock.watch(np.abs(signals.drift[1:][~signals.cut[1:]]).max(1))
+        zone = self._clock.zone()
+        steps = strength(signals.drift, zone)
+        shares = np.full(len(steps) - 1, np.nan)
+        for frame in range(1, len(steps)):
+            self._camera += signals.camera[frame]
+            level, shift = steps[frame], self._camera
+            if self._kept is not None and not signals.cut[frame]:
+                self._light_is_slow &= bool(abs(signals.drift[frame].mean()) <= _SLOW_LIGHT)
+                difference, shift = self._since(self._kept, signals.colour[frame])
+                level = strength(difference, zone)
+            if signals.cut[frame] or level.max() >= self._threshold or np.abs(shift).max() >= _CAMERA_LIMIT:
+                changed = np.minimum(level, WHOLLY_NEW).mean() / WHOLLY_NEW + np.abs(shift).sum()
+                shares[frame - 1] = 1.0 if signals.cut[frame] else min(1.0, changed)
+                self._kept, self._camera, self._light_is_slow = None, np.zeros(2, np.float32), True
+            elif self._kept is None:
+                self._kept = signals.colour[frame - 1].copy()
+        return shares
+
+    def _since(self, kept: Cells, colour: Cells) -> tuple[Cells, NDArray[np.float32]]:
+        """The difference, and the camera's shift. That is a sum of estimates, so it counts only where it fits."""
+        now, options = shrink(colour, CELLS), []
+        moved = warp(kept[None], self._camera[None, :, None, None] * SIZE)[0]
+        for view, shift in ((kept, np.zeros(2, np.float32)), (moved, self._camera)):
+            before = shrink(view, CELLS)
+            options.append((now - (relit(before, now) if self._light_is_slow else before), shift))
+        return min(options, key=lambda option: float(np.abs(option[0]).mean()))

@@ -1,0 +1,101 @@
+"""Choosing a recording's frames where its picture changes, from one pass over thumbnails, in bounded memory."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from salicache.options import Options
+from salicache.signals.change import CELLS, WHOLLY_NEW, Clock, strength
+from salicache.video.types import Frame, sample_indices
+
+LOOK_S = 0.5
+_THRESHOLD = Options().skip_threshold
+_LIGHT_STEP = 0.005  # of full scale: how far the reference follows the picture at each look
+_SETTLED_LOOKS = 10  # a cell that has rested this long shows the background
+_APART_S = 5.0  # two picks closer than this probably show one event
+_SPAN_SHARE = 0.25  # of the frames, kept for covering the span however much changes
+_MOST_CANDIDATES, _BATCH = 1024, 128
+
+
+class Changes:
+    """Each cell has one unit of interest, shared among its changes, so a rare event outranks a busy doorway."""
+
+    def __init__(self) -> None:
+        self._looks, self._clock = 0, Clock()
+        self._steps = np.zeros((_BATCH, CELLS, CELLS), np.float32)
+        self._changed_at, self._counts = np.zeros((2, CELLS, CELLS), np.int32)
+        self._reference, self._background, self._previous = np.zeros((3, 3, CELLS, CELLS), np.float32)
+        self._candidates: list[tuple[float, NDArray[np.int8]]] = []  # a time, and what was new then
+
+    def look(self, time_s: float, thumbnail: Frame) -> None:
+        """Takes (CELLS, CELLS, 3) RGB."""
+        now = np.multiply(thumbnail.transpose(2, 0, 1), 1 / 255, dtype=np.float32, order="C")
+        if not self._looks:
+            self._reference, self._background, self._previous = now.copy(), now.copy(), now
+        np.abs(now - self._previous).max(0, out=self._steps[self._looks % _BATCH])
+        self._looks, self._previous = self._looks + 1, now
+        if not self._looks % _BATCH:
+            self._clock.watch(self._steps)
+        difference = now - self._reference
+        changed = np.abs(difference).max(0) >= _THRESHOLD
+        if changed.any():
+            self._note(time_s, now, difference, changed)
+        self._reference += np.minimum(np.maximum(difference, -_LIGHT_STEP), _LIGHT_STEP)
+        np.copyto(self._reference, now, where=changed)
+
+    def choose(self, times_s: NDArray[np.float64], end_s: float, count: int) -> list[int]:
+        """`count` ascending indices of `times_s`: first the changes, then the middles of the widest gaps."""
+        self._clock.watch(self._steps[: self._looks % _BATCH])
+        events_s = self._events(count - int(count * _SPAN_SHARE))
+        chosen = {int(np.abs(times_s - time_s).argmin()) for time_s in events_s}
+        edges = np.array([times_s[0], *sorted(times_s[list(chosen)]), end_s])
+        firsts = np.searchsorted(times_s, edges)
+        free = np.diff(firsts) - (np.arange(len(edges) - 1) > 0)
+        shares = np.zeros(len(free), int)
+        for _ in range(count - len(chosen)):
+            shares[np.where(shares < free, np.diff(edges) / (shares + 1), -1).argmax()] += 1
+        for gap in np.flatnonzero(shares):
+            first = firsts[gap + 1] - free[gap]
+            spread = sample_indices(times_s[first : firsts[gap + 1]], edges[gap + 1], shares[gap])
+            chosen.update(int(first + index) for index in spread)
+        return sorted(chosen)
+
+    def _note(
+        self, time_s: float, now: NDArray[np.float32], difference: NDArray[np.float32], changed: NDArray[np.bool_]
+    ) -> None:
+        rested = changed & (self._looks - self._changed_at > _SETTLED_LOOKS)
+        np.copyto(self._background, self._reference, where=rested)
+        self._changed_at[changed] = self._looks
+        news = changed & (np.abs(now - self._background).max(0) >= _THRESHOLD)  # an event's end shows nothing
+        if not news.any():
+            return
+        self._counts += news
+        self._candidates.append((time_s, (difference * news * 127).astype(np.int8)))
+        if len(self._candidates) >= _MOST_CANDIDATES:
+            gains = self._interest().sum(1)
+            best = np.sort(np.argsort(-gains, kind="stable")[: _MOST_CANDIDATES // 2])
+            self._candidates = [self._candidates[index] for index in best if gains[index]]
+
+    def _interest(self) -> NDArray[np.float32]:
+        """(candidates, cells)"""
+        zone, parts = self._clock.zone(), []
+        worth = (~self._clock.restless | zone) / np.maximum(self._counts, 1) / WHOLLY_NEW
+        for start in range(0, len(self._candidates), _BATCH):
+            differences = [each for _, each in self._candidates[start : start + _BATCH]]
+            level = strength(np.divide(differences, 127, dtype=np.float32), zone)
+            parts.append((level >= _THRESHOLD - 1 / 127) * np.minimum(level, WHOLLY_NEW) * worth.astype(np.float32))
+        return np.concatenate(parts, dtype=np.float32).reshape(len(self._candidates), -1)
+
+    def _events(self, most: int) -> list[float]:
+        if not self._candidates:
+            return []
+        interest, times_s = self._interest(), np.array([time_s for time_s, _ in self._candidates])
+        shown, distance_s = np.zeros(CELLS * CELLS, np.float32), np.full(len(times_s), np.inf)
+        picks: list[float] = []
+        while len(picks) < most:
+            gains = interest @ (1 / (1 + shown)) * np.minimum(distance_s / _APART_S, 1) ** 2
+            if not gains[best := gains.argmax()]:
+                break
+            picks.append(float(times_s[best]))
+            shown += interest[best] > 0
+            distance_s = np.minimum(distance_s, np.abs(times_s - times_s[best]))
+        return picks

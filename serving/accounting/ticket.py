@@ -54,6 +54,7 @@ class Ticket:
         self._stay = account.load.enter(self.pricing.sequences)
         if attributor := account.source.attributor:
             self._flight = Flight(account.profiles[self.model], self.input_tokens, now_s, self.pricing.extra_joules)
+            self._flight.writes = self.pricing.sequences > 0
             attributor.begin(self._flight)
 
     def first_token(self) -> None:
@@ -121,5 +122,6 @@ class Ticket:
 
 def _plausible(usage: Usage, concurrency: float) -> Usage:
     """An engine's figures are outside input, and one that the database refused would block every row behind it."""
-    prompt, output, cached = (int(min(each, MAX_TOKENS)) if each > 0 else 0 for each in usage[:3])
-    return Usage(prompt, output, min(cached, prompt), concurrency)
+    prompt, output, cached, _ = usage
+    prompt, output = (int(min(each, MAX_TOKENS)) if each > 0 else 0 for each in (prompt, output))
+    return Usage(prompt, output, None if cached is None else int(min(cached, prompt)) if cached > 0 else 0, concurrency)

@@ -41,7 +41,7 @@ def request_id(unix_s: float) -> str:
 
 
 class Row(NamedTuple):
-    """A settled request. `concurrency` is None if no engine worked on it."""
+    """A settled request. `concurrency` is None if no engine worked on it, and `cached_tokens` if none said."""
 
     id: str
     started_at: float
@@ -52,7 +52,7 @@ class Row(NamedTuple):
     profile: str | None
     outcome: str
     input_tokens: int
-    cached_tokens: int
+    cached_tokens: int | None
     output_tokens: int
     concurrency: float | None
     profile_joules: float
@@ -120,6 +120,16 @@ class Totals:
         self.excess_joules += row.excess_joules(metered_joules) - row.excess_joules(row.corrected_joules)
 
 
+class Stored(NamedTuple):
+    """A response that an engine keeps. `upstream` is None while its id is only claimed, and `tokens` until it ends."""
+
+    id: str
+    key_id: int
+    created_at: float
+    upstream: str | None = None
+    tokens: int | None = None
+
+
 class Amendment(NamedTuple):
     row: Row
     metered_joules: float
@@ -154,6 +164,7 @@ class Batch:
     releases: list[tuple[int, str]] = field(default_factory=list)
     meters: dict[tuple[int, str], tuple[float, ...]] = field(default_factory=dict)
     timeline: dict[tuple[int, str], tuple[float, ...]] = field(default_factory=dict)
+    responses: list[Stored] = field(default_factory=list)
     heartbeat: bool = False
 
     def __bool__(self) -> bool:

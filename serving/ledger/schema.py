@@ -7,9 +7,9 @@ from typing import Any, get_args, get_type_hints
 
 from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, MetaData, Table, Text
 
-from serving.ledger.records import MeterHour, Row, TimelineStep, Totals
+from serving.ledger.records import MeterHour, Row, Stored, TimelineStep, Totals
 
-REVISION = "0002"
+REVISION = "0003"
 VERSION_TABLE = "sweetspot_version"
 
 metadata = MetaData()
@@ -65,6 +65,13 @@ requests = _table(
     Column("key_id", Integer, nullable=False),
     *_columns(Row, but=("id", "key_id")),
     Column("metered_joules", Double),
+)
+
+responses = _table(
+    "sweetspot_responses",
+    {"id": Text},
+    Column("key_id", Integer, nullable=False),
+    *_columns(Stored, but=("id", "key_id")),
 )
 
 # Hourly totals of `requests`, written in the same transactions. The key's order lets a report group without sorting.

@@ -17,8 +17,8 @@ from sqlalchemy import PoolProxiedConnection, Table
 
 from serving.ledger.budgets import Budget, Claim, Denial, Grant, admit
 from serving.ledger.database import Database
-from serving.ledger.records import NO_KEY, TIMELINE_KEPT_S, Amendment, Batch, Row, Totals
-from serving.ledger.schema import keys, meters, requests, reservations, timeline, usage
+from serving.ledger.records import NO_KEY, TIMELINE_KEPT_S, Amendment, Batch, Row, Stored, Totals
+from serving.ledger.schema import keys, meters, requests, reservations, responses, timeline, usage
 
 _IDS_A_QUERY = 200
 _totals_in_order = attrgetter(*(column.name for column in usage.c if not column.primary_key))
@@ -42,6 +42,10 @@ _STATEMENTS = {
     "insert_row": _insert(requests, Row._fields),
     "find_rows": f"SELECT id, metered_joules FROM {requests.name} WHERE id IN ({', '.join('?' * _IDS_A_QUERY)})",
     "amend": f"UPDATE {requests.name} SET metered_joules = ? WHERE id = ? AND metered_joules IS NULL",
+    "put_response": (  # its first owner keeps it
+        f"{_insert(responses, Stored._fields)} ON CONFLICT (id) DO UPDATE SET upstream = excluded.upstream, "
+        f"tokens = excluded.tokens WHERE {responses.name}.key_id = excluded.key_id AND excluded.upstream IS NOT NULL"
+    ),
     "add_usage": _upsert(usage, add=True),
     "put_meter": _upsert(meters, add=False),
     "put_timeline": _upsert(timeline, add=False),
@@ -133,6 +137,7 @@ class Store:
             [(t.estimated_joules + t.metered_joules, key, hour * 3600) for (_, key, _, hour), t in cells if key],
         )
         self._many("release", releases)
+        self._many("put_response", batch.responses)
         if batch.heartbeat or self._in_doubt:
             self._cursor.execute(self._sql["renew"], (now + self._ttl_s, self._gateway))
         for name, latest in (("put_meter", batch.meters), ("put_timeline", batch.timeline)):

@@ -9,9 +9,9 @@ from typing import Any
 from sqlalchemy import Connection, func, select
 
 from serving.ledger.keys import list_keys
-from serving.ledger.records import TIMELINE_STEP_S, id_prefix
+from serving.ledger.records import TIMELINE_STEP_S, Stored, id_prefix
 from serving.ledger.reports import DIMENSIONS, Factors, Scope, find_request, key_id_of, report
-from serving.ledger.schema import requests, timeline
+from serving.ledger.schema import requests, responses, timeline
 
 _POINTS = 180
 _RECENT_REQUESTS = 400
@@ -31,6 +31,10 @@ class Views:
 
     def request(self, key_id: int | None, request_id: str) -> dict[str, Any] | None:
         return find_request(self.connection, request_id, key_id) if re.fullmatch(r"\w{1,64}", request_id) else None
+
+    def response(self, response_id: str) -> Stored | None:
+        found = self.connection.execute(responses.select().where(responses.c.id == response_id)).first()
+        return None if found is None else Stored(*found)
 
     def usage(self, key_id: int | None, name: str | None, since: str | None, until: str | None) -> dict[str, Any]:
         scope = Scope.of_days(since, until, key_id if name is None else key_id_of(self.connection, name))

@@ -68,6 +68,10 @@ class Writer:
         if self._closed:
             _log_unwritten(Batch(rows=[row]))
         self.pending().rows.append(row)
+        return self.committed()
+
+    def committed(self) -> asyncio.Future[bool]:
+        """Whether what has just been added to the pending batch was committed in time."""
         committed = self._loop.create_future()
         if self.available:
             self._next.commits.append(committed)
@@ -164,6 +168,7 @@ class Writer:
             releases=failed.releases + later.releases + [(claim.key_id, claim.id) for claim in failed.claims],
             meters=failed.meters | later.meters,
             timeline=failed.timeline | later.timeline,
+            responses=failed.responses + later.responses,
             heartbeat=True,
         )
         # A long backlog makes each attempt dear, so it is offered less often.

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from serving.ledger.records import Row
 from serving.policy.attribution import COUNTER_LAG_S, Work, split
+from serving.policy.pricing import Usage
 from sweetspot import Profile
 
 # A request's weight is known only when it ends, so an interval waits for the requests in it, but no longer than this.
@@ -31,6 +32,7 @@ class Flight:
     input_tokens: int
     start_s: float
     extra_joules: float = 0.0
+    writes: bool = True  # an embedding only reads
     first_token_s: float | None = None
     work: Work | None = None
     row: Row | None = None
@@ -72,8 +74,8 @@ class Attributor:
 
     def end(self, flight: Flight, now_s: float, row: Row, prompts: int = 1, sequences: int = 1) -> None:
         flight.row = row
-        prompt, output = row.input_tokens / prompts, row.output_tokens / sequences
-        flight.work = work = _work(flight, now_s, prompt, output, row.cached_tokens / prompts, prompts, sequences)
+        prompt, output, cached = Usage(row.input_tokens, row.output_tokens, row.cached_tokens).each(prompts, sequences)
+        flight.work = work = _work(flight, now_s, prompt, output, cached, prompts, sequences)
         if output > 1 and now_s > work.first_token_s:
             self._tokens_per_s += _PACE_SMOOTHING * (output / (now_s - work.first_token_s) - self._tokens_per_s)
 
@@ -135,7 +137,7 @@ class Attributor:
 
     def _work_so_far(self, flight: Flight, now_s: float) -> Work:
         decoding_s = now_s - (flight.start_s if flight.first_token_s is None else flight.first_token_s)
-        return _work(flight, now_s, flight.input_tokens, self._tokens_per_s * decoding_s, 0, 1, 1)
+        return _work(flight, now_s, flight.input_tokens, self._tokens_per_s * decoding_s * flight.writes, 0, 1, 1)
 
 
 def _work(flight: Flight, end_s: float, prompt: float, output: float, cached: float, prompts: int, n: int) -> Work:

@@ -13,14 +13,9 @@ from sweetspot import predict
 
 def energy_object(model: Model, plan: Plan, usage: Usage, energy_joules: float, correction: float) -> Json:
     """`energy_joules` is the charge; the range and the warnings are those of one of the request's answers."""
-    prompts = plan.pricing.prompts
-    one = predict(
-        min(usage.input_tokens / prompts, UNBOUNDED),
-        min(usage.output_tokens / plan.pricing.sequences, UNBOUNDED),
-        concurrency=usage.concurrency,
-        cached_tokens=min(usage.cached_tokens / prompts, UNBOUNDED),
-        profile=model.profile,
-    )
+    lengths = usage.each(plan.pricing.prompts, plan.pricing.sequences)
+    prompt, output, cached = (min(tokens, UNBOUNDED) for tokens in lengths)
+    one = predict(prompt, output, concurrency=usage.concurrency, cached_tokens=cached, profile=model.profile)
     scale = energy_joules / one.energy_joules if one.energy_joules else 0.0
     energy = {
         "energy_joules": energy_joules,
@@ -45,7 +40,7 @@ def quote(model: Model, plan: Plan, concurrency: float | None, accounts: list[Ac
     usage = Usage(plan.input_tokens, output_tokens * pricing.sequences, plan.cached_tokens, load)
     energy = energy_object(model, plan, usage, pricing.of(usage) * correction, correction)
     energy["warnings"] += plan.warnings + ["output_assumed"] * (plan.output_cap is None)
-    now = usage._replace(concurrency=max(account.load.in_flight for account in accounts) + pricing.sequences)
+    now = usage._replace(concurrency=max(a.load.in_flight for a in accounts) + max(1, pricing.sequences))
     return {
         "object": "energy.quote",
         "model": model.name,

@@ -190,7 +190,7 @@ class Exchange:
             replica.note_speed(usage.output_tokens / sequences, ticket.engine_s)
         else:
             written = self._written_tokens(answer, ticket.engine_s * replica.tokens_per_s)
-            usage = Usage(plan.input_tokens, written)
+            usage = Usage(plan.input_tokens, written, None)
             total = plan.input_tokens + written
             self._counted = {"prompt_tokens": plan.input_tokens, "completion_tokens": written, "total_tokens": total}
             warnings.append("usage_estimated")
@@ -198,7 +198,7 @@ class Exchange:
             warnings += plan.warnings
         # A video that the prefix cache held did not pass through the tower.
         video_tokens = plan.video["tokens_after"] if plan.video and usage.cached_tokens else 0
-        encoded = min(1.0, (usage.input_tokens - usage.cached_tokens) / video_tokens) if video_tokens else 1.0
+        encoded = min(1.0, (usage.input_tokens - (usage.cached_tokens or 0)) / video_tokens) if video_tokens else 1.0
         row = ticket.settle(outcome, usage, encoded, model.profile_warning)
         if outcome != "disconnect" and not await ticket.written():
             warnings.append("ledger_unavailable")

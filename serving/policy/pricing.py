@@ -10,12 +10,18 @@ class Usage(NamedTuple):
 
     input_tokens: int
     output_tokens: int
-    cached_tokens: int = 0
+    cached_tokens: int | None = 0
+    """None if the engine did not say, which is priced as no hit."""
     concurrency: float = 1.0
+
+    def each(self, prompts: int, sequences: int) -> tuple[float, float, float]:
+        """The mean input, output and cached tokens of one prompt and one answer."""
+        output_tokens = self.output_tokens / sequences if sequences else 0.0
+        return self.input_tokens / prompts, output_tokens, (self.cached_tokens or 0) / prompts
 
 
 class Pricing(NamedTuple):
-    """Prices `prompts` prompts of one length, each answered `choices` times."""
+    """Prices `prompts` prompts of one length, each answered `choices` times: never, for an embedding."""
 
     cost: Cost
     concurrency: float
@@ -36,5 +42,5 @@ class Pricing(NamedTuple):
     def of(self, usage: Usage) -> float:
         """Given the request's totals, and at the load that they state."""
         cost, _, prompts, choices, extra_joules = self
-        lengths = usage.input_tokens / prompts, usage.output_tokens / self.sequences, usage.cached_tokens / prompts
+        lengths = usage.each(prompts, prompts * choices)
         return Pricing(cost, usage.concurrency, prompts, choices, extra_joules).joules(*lengths)

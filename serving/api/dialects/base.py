@@ -69,7 +69,7 @@ class Dialect(ABC):
             return None
         details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
         cached = details.get("cached_tokens") if isinstance(details, dict) else None
-        return Usage(input_tokens, output_tokens, min(cached, input_tokens) if is_count(cached) else 0)
+        return Usage(input_tokens, output_tokens, min(cached, input_tokens) if is_count(cached) else None)
 
     def written(self, answer: Json) -> str:
         """What the model wrote, in an answer that was not streamed."""

@@ -1,0 +1,109 @@
+"""A whole profile from windows, starting from another that may be far off."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from sweetspot.cost import Cost
+from sweetspot.learning.regression import Solution, solve
+from sweetspot.learning.windows import Window
+from sweetspot.power import quiet_share
+from sweetspot.profile import FittedRange, Profile
+from sweetspot.tables.values import Floats
+
+LEAST_WORK_S = 10.0
+HALF_LIFE_S = 300.0
+_TERMS = ("fixed", "input", "input_squared", "cached", "step", "expert_step", "output", "input_output")
+_OLD_WEIGHT = 0.01  # old windows still speak for the loads that recent ones lack
+_USUAL_EXPERT_SHARE = 1 / 16
+_BASE_SHARE = 0.3  # of a step's power, for a profile that does not know its idle power
+_STEP_WATTS = 450  # for a profile with no times
+_FORM_ERROR = 0.05  # what the equation itself misses, as the sweeps' held-out runs show
+_UNTOLD = 0.7  # a term is unidentified if this share of the doubt in it is left
+
+
+def learn(windows: Iterable[Window], start: Profile, half_life_s: float = HALF_LIFE_S) -> Profile | None:
+    """None until requests have been in flight for `LEAST_WORK_S`."""
+    windows = list(windows)
+    if sum(each.in_flight_s for each in windows) < LEAST_WORK_S:
+        return None
+    seconds, joules, in_flight_s, paced, ended_at = np.array(
+        [(each.seconds, each.joules, each.in_flight_s, each.paced, each.ended_at) for each in windows]
+    ).T
+    weights = _OLD_WEIGHT + 0.5 ** ((ended_at.max() - ended_at) / half_life_s)
+    share = start.energy.expert_share
+    work = np.array([_work(each, share) for each in windows])
+
+    guessed_s = _vector(start.time) if start.time else _vector(start.energy) / _STEP_WATTS
+    guessed_joules, step = _vector(start.energy), _TERMS.index("step")
+    base = start.base_watts or start.idle_watts or _BASE_SHARE * guessed_joules[step] / (guessed_s[step] or np.inf)
+    guessed_work = np.maximum(guessed_joules - base * guessed_s, 0.2 * guessed_joules)
+
+    times, timed = guessed_s, (paced == 0) & (in_flight_s > 0)  # a paced engine's seconds say nothing of its speed
+    if in_flight_s[timed].sum() >= LEAST_WORK_S / 2:
+        times = solve(work[timed], in_flight_s[timed], weights[timed], guessed_s, np.ones(len(_TERMS))).terms
+    prefill_twice = 1 + (np.arange(len(_TERMS)) < step)
+    quiet = quiet_share(work @ (times * prefill_twice) / seconds) * start.low_idle
+
+    clocks = np.column_stack([seconds * (1 - quiet), seconds * quiet])
+    guess = np.concatenate([guessed_work, [base, start.low_idle_watts or base]])
+    scalable = np.concatenate([np.ones(len(_TERMS)), [0, 0]])
+    solution = solve(np.hstack([work, clocks]), joules, weights, guess, scalable)
+    base, quiet_watts = solution.terms[-2:].tolist()
+    energy, ranges = solution.terms[:-2] + base * times, _ranges(windows)
+    untold = [term for term, left in zip(_TERMS, solution.doubt_left, strict=False) if left > _UNTOLD]
+    return replace(
+        start,
+        source="measured",
+        provenance=f"Learned from {seconds.sum():,.0f} s of metered traffic, starting from {start.name}.",
+        energy=_cost(energy, share),
+        time=_cost(times, share),
+        base_watts=base,
+        idle_watts=base,
+        low_idle_watts=min(base, quiet_watts) if start.low_idle else None,
+        mixed_excess=0.0,
+        full_load=max(1, round(ranges.concurrency[1])),
+        fitted_range=ranges,
+        relative_error=_relative_error(solution, energy, times, ranges, share),
+        step_relative_error=0.0,
+        unidentified_terms=tuple(term for term in untold if share or term != "expert_step"),
+        warnings=(),
+        observations=(),
+    )
+
+
+def _work(window: Window, expert_share: float) -> tuple[float, ...]:
+    """What each of `_TERMS` multiplies."""
+    experts_read = 1 - (1 - expert_share) ** window.concurrency
+    prefill = (window.prompts, window.fresh_tokens, window.fresh_pairs, window.cached_tokens)
+    return (*prefill, window.steps, window.steps * experts_read, window.output_tokens, window.context_tokens)
+
+
+def _vector(cost: Cost) -> Floats:
+    return np.array([getattr(cost, term) for term in _TERMS])
+
+
+def _cost(terms: Floats, expert_share: float) -> Cost:
+    """An output token reads the cache of earlier output as it does the prompt's, so one term gives both."""
+    named = dict(zip(_TERMS, terms.tolist(), strict=True))
+    return Cost(**named, output_squared=named["input_output"] / 2, expert_share=expert_share)
+
+
+def _ranges(windows: list[Window]) -> FittedRange:
+    used = [each for each in windows if each.longest]
+    least, most = np.min([each.shortest for each in used], axis=0), np.max([each.longest for each in used], axis=0)
+    inputs, outputs, cached = ((max(1.0, a), max(1.0, b)) for a, b in zip(least.tolist(), most.tolist(), strict=True))
+    loads = [round(each.concurrency, 1) for each in used]
+    return FittedRange(inputs, outputs, (min(loads), max(loads)), (0, cached[1] if most[2] else 0))
+
+
+def _relative_error(solution: Solution, energy: Floats, times: Floats, ranges: FittedRange, share: float) -> float:
+    """The 90% range of the worst-known corner of the fitted range."""
+    errors = []
+    for i, o, b in itertools.product(*ranges[:3]):
+        work = np.array(_work(Window(0, 0, 0, 1, i, i * i, 0, o / b, o, o * (i + o / 2)), share))
+        with_base = np.concatenate([work, [work @ times, 0]])
+        errors.append(np.sqrt(with_base @ solution.covariance @ with_base) / (work @ energy))
+    return float(np.hypot(_FORM_ERROR, 1.645 * np.median(errors)))

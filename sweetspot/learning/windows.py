@@ -1,0 +1,135 @@
+"""Cut metered traffic into windows, and count the work in each. No I/O and no clock."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+WINDOW_S = 2.0  # NVML's counter moves every 100 ms, so a shorter window would be mostly rounding
+_COUNTER_DELAY_S = 0.05  # how old its reading is, on average
+_MOST_WAITING = 1800  # windows that wait for a long request to end
+
+
+class Stay(NamedTuple):
+    """A request that has ended. The lengths are those of one of its `prompts` and one of its `sequences`."""
+
+    start_s: float
+    first_token_s: float
+    end_s: float
+    input_tokens: float
+    output_tokens: float
+    cached_tokens: float = 0
+    prompts: int = 1
+    sequences: int = 1
+    paced: bool = False
+    described: bool = True
+    """False if it did work that its tokens do not show, such as encoding a video."""
+
+
+@dataclass(slots=True)
+class Window:
+    """The ledger stores these fields by name."""
+
+    seconds: float = 0.0
+    joules: float = 0.0
+    in_flight_s: float = 0.0
+    prompts: float = 0.0
+    fresh_tokens: float = 0.0
+    fresh_pairs: float = 0.0
+    """The sum of I² − C²."""
+    cached_tokens: float = 0.0
+    steps: float = 0.0
+    output_tokens: float = 0.0
+    context_tokens: float = 0.0
+    """The sum, over the output tokens, of the tokens before each."""
+    paced: bool = False
+    shortest: tuple[float, ...] = ()
+    longest: tuple[float, ...] = ()
+    """The input, output and cached tokens of its requests; empty if it has none."""
+    ended_at: float = 0.0
+
+    @property
+    def concurrency(self) -> float:
+        return max(1.0, self.output_tokens / self.steps) if self.steps else 1.0
+
+
+@dataclass(slots=True)
+class _Open:
+    start_s: float
+    end_s: float = math.inf
+    joules: float = 0.0
+    stays: list[Stay] = field(default_factory=list)
+
+
+class Windows:
+    """A request's tokens are known only when it ends, so a window waits for all of its requests."""
+
+    def __init__(self) -> None:
+        self._open: deque[_Open] = deque(maxlen=_MOST_WAITING)
+
+    def metered(self, start_s: float, end_s: float, joules: float | None) -> None:
+        """Give every interval between readings, in order. `joules` is None if the meter failed."""
+        if not self._open:
+            self._open.append(_Open(end_s - _COUNTER_DELAY_S))
+            return
+        last, end_s = self._open[-1], end_s - _COUNTER_DELAY_S
+        last.joules += math.nan if joules is None else joules
+        if end_s - last.start_s >= WINDOW_S:
+            last.end_s = end_s
+            self._open.append(_Open(end_s, stays=[stay for stay in last.stays if stay.end_s > end_s]))
+
+    def ended(self, stay: Stay) -> None:
+        for window in reversed(self._open):
+            if window.end_s <= stay.start_s:
+                return
+            window.stays.append(stay)
+
+    def complete(self, running_since_s: float) -> Iterator[Window]:
+        """The windows that ended before the oldest running request began. `ended_at` is on the readings' clock."""
+        while len(self._open) > 1 and self._open[0].end_s <= running_since_s:
+            window = self._open.popleft()
+            if window.joules > 0 and all(stay.described for stay in window.stays):
+                yield _counted(window)
+
+
+def _counted(span: _Open) -> Window:
+    since_s, until_s = span.start_s, span.end_s
+    window = Window(until_s - since_s, span.joules, ended_at=until_s)
+    flying, decoding = [], []
+    for stay in span.stays:
+        start_s, first_s, end_s, i, o, c, prompts, sequences, paced, _ = stay
+        read = prompts * (_done(start_s, first_s, until_s) - _done(start_s, first_s, since_s))
+        before, after = o * _done(first_s, end_s, since_s), o * _done(first_s, end_s, until_s)
+        window.prompts += read
+        window.fresh_tokens += read * (i - c)
+        window.fresh_pairs += read * (i * i - c * c)
+        window.cached_tokens += read * c
+        window.output_tokens += sequences * (after - before)
+        window.context_tokens += sequences * (after - before) * (i + (before + after) / 2)
+        window.paced |= paced
+        flying.append((max(start_s, since_s), min(end_s, until_s), 1.0))
+        if end_s > first_s and o:
+            decoding.append((max(first_s, since_s), min(end_s, until_s), o / (end_s - first_s)))
+        else:
+            window.steps += after - before
+    window.in_flight_s = _integral_of_mean(flying)
+    window.steps += _integral_of_mean(decoding)  # requests that run together take the same steps
+    lengths = list(zip(*(stay[3:6] for stay in span.stays), strict=True))
+    window.shortest, window.longest = tuple(map(min, lengths)), tuple(map(max, lengths))
+    return window
+
+
+def _done(start_s: float, end_s: float, now_s: float) -> float:
+    """The share of a phase that has passed."""
+    return 1.0 if now_s >= end_s else 0.0 if now_s <= start_s else (now_s - start_s) / (end_s - start_s)
+
+
+def _integral_of_mean(spans: list[tuple[float, float, float]]) -> float:
+    """Over time, of the mean value of the spans that cover each moment."""
+    edges = sorted(edge for a, b, value in spans if b > a for edge in ((a, 1, value), (b, -1, -value)))
+    integral = total = last_s = count = 0.0
+    for at_s, change, value in edges:
+        integral += (at_s - last_s) * total / count if count else 0.0
+        last_s, count, total = at_s, count + change, total + value
+    return integral

@@ -1,6 +1,5 @@
 """Reading the user's files with clear errors, and writing without ever leaving half a file."""
 
-import codecs
 import json
 import os
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 from sweetspot.errors import InputError
 
 MAX_JSON_BYTES = 256 * 2**20
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def read_bytes(path: Path, max_bytes: int) -> bytes:
@@ -26,26 +26,32 @@ def read_bytes(path: Path, max_bytes: int) -> bytes:
     return data
 
 
-def decode(data: bytes) -> str:
-    """Text in UTF-8, UTF-16 or UTF-32, with or without a byte order mark, or else in Windows-1252."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32", "replace")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    if b"\0" in data[:2] and b"\0" in data[2:4]:
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", "replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
+def decode(data: bytes, place: str = "The file") -> str:
+    """Text in UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    from charset_normalizer import from_bytes
+
+    # At its usual threshold of 0.2, the library takes some tables of figures for noise.
+    match = from_bytes(data, threshold=10, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    if match is None:
+        raise InputError(f"{place} is not text in a known encoding. Save it as UTF-8.")
+    return str(match)
 
 
-def parse_json(text: str, place: str) -> dict[str, Any]:
+def read_text(path: Path, max_bytes: int) -> str:
+    """The whole of a text file."""
+    data = read_bytes(path, max_bytes)
+    if data.startswith((b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf\x11\xe0", b"PAR1")):
+        raise InputError(f"{path} is a workbook or a packed file, not text. Unpack it, or save it as CSV.")
+    return decode(data, str(path))
+
+
+def parse_json(text: str, place: str, first_line: int = 1) -> dict[str, Any]:
     """One JSON object."""
     try:
         value = json.loads(text)
     except json.JSONDecodeError as error:
-        raise InputError(f"{place}, line {error.lineno}, column {error.colno}: not JSON ({error.msg}).") from None
+        line = first_line + min(error.lineno - 1, text.rstrip().count("\n"))
+        raise InputError(f"{place}, line {line}, column {error.colno}: not JSON ({error.msg}).") from None
     except (RecursionError, ValueError):
         raise InputError(f"{place} is nested too deeply or holds a number that is too long.") from None
     if not isinstance(value, dict):
@@ -55,7 +61,12 @@ def parse_json(text: str, place: str) -> dict[str, Any]:
 
 def read_json(path: Path) -> dict[str, Any]:
     """The JSON object in a file."""
-    return parse_json(decode(read_bytes(path, MAX_JSON_BYTES)), str(path))
+    return parse_json(read_text(path, MAX_JSON_BYTES), str(path))
+
+
+def read_own_json(path: Path) -> dict[str, Any]:
+    """The JSON object in a file of this package, whose encoding is known."""
+    return parse_json(path.read_text(encoding="utf-8"), str(path))
 
 
 def write_text(path: Path, text: str) -> None:

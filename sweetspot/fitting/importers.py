@@ -1,56 +1,68 @@
 """Runs from other tools' files: the paper's dataset, `trtllm-bench` reports and `vllm bench serve` results."""
 
-import io
 import math
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from sweetspot.errors import InputError
-from sweetspot.files import decode, parse_json, read_bytes
+from sweetspot.files import read_text
 from sweetspot.fitting.power_log import PowerLog, read_power_log
 from sweetspot.fitting.runs import COLUMNS, Cell, Run, runs_from
 from sweetspot.tables import MAX_TABLE_BYTES, parse_table
+from sweetspot.tables.records import json_objects
 
 _PAPER_COLUMNS = [column for column in COLUMNS if column.name != "concurrency"]
 _LEAST_IN_FLIGHT = 0.8  # one request at a time comes to a little under 1, for the gaps between them
 
 
-def read_runs(paths: Sequence[Path], *, select: str | None = None, power_log: Path | None = None) -> list[Run]:
-    """The runs of all the files, each recognised by its content. `select` names a model in the paper's dataset."""
-    log = read_power_log(power_log) if power_log else None
+def read_runs(
+    paths: Sequence[Path],
+    *,
+    select: str | None = None,
+    power_log: Path | None = None,
+    gpus: Sequence[int] | None = None,
+    warn: Callable[[str], None] = lambda _: None,
+) -> list[Run]:
+    """The runs of all the files, each recognised by its content.
+
+    `select` names a model in the paper's dataset, and `gpus` the indices that count in the power log.
+    """
+    log = read_power_log(power_log, gpus, warn) if power_log else None
     runs: list[Run] = []
     models: dict[str, str] = {}
     for path in {path.resolve(): path for path in paths}.values():
         if zipfile.is_zipfile(path):
             runs += _from_dataset(path, select)
             continue
-        data = read_bytes(path, MAX_TABLE_BYTES)
-        if decode(data[:4096]).lstrip().startswith("{"):
-            for place, report in _reports(decode(data), str(path)):
+        text = read_text(path, MAX_TABLE_BYTES)
+        if text.lstrip().startswith("{"):
+            reports = dict(json_objects(text, str(path)))
+            for line, report in reports.items():  # --append-result writes one a line
+                place = f"{path}, line {line}" if len(reports) > 1 else str(path)
                 runs.append(_from_report(report, place, log))
                 if model := _value(report, "model_id") or _value(report, "engine.model"):
                     models.setdefault(str(model), place)
         else:
-            runs += _from_csv(data, str(path))
+            runs += _from_csv(text, str(path))
     if len(models) > 1:
         found = " and ".join(f"{model} ({place})" for model, place in list(models.items())[:2])
         raise InputError(f"The results are of different models: {found}. Fit them apart.")
     return runs
 
 
-def _from_csv(data: bytes, place: str) -> list[Run]:
+def _from_csv(text: str, place: str) -> list[Run]:
     try:
-        return runs_from(parse_table(data, place, COLUMNS))
+        return runs_from(parse_table(text, place, COLUMNS))
     except InputError as error:
         # Only the paper's own files may lack a concurrency: there, a run's requests were all sent at once.
-        if "no column concurrency." not in str(error) or "energy per token" not in decode(data[:4096]).lower():
+        if "no column concurrency." not in str(error) or "energy per token" not in text[:4096].lower():
             raise
-    return runs_from(parse_table(data, place, _PAPER_COLUMNS))
+    return runs_from(parse_table(text, place, _PAPER_COLUMNS))
 
 
 def _from_dataset(path: Path, select: str | None) -> list[Run]:
@@ -75,13 +87,6 @@ def _from_dataset(path: Path, select: str | None) -> list[Run]:
     except (zipfile.BadZipFile, zlib.error, OSError, RuntimeError, EOFError) as error:
         raise InputError(f"{path} cannot be unpacked ({error}). Download it again.") from None
     return runs_from(parse_table(data, f"{path}: {member.filename}", _PAPER_COLUMNS))
-
-
-def _reports(text: str, place: str) -> list[tuple[str, dict[str, Any]]]:
-    lines = [(number, line.strip()) for number, line in enumerate(io.StringIO(text), 1) if line.strip()]
-    if len(lines) > 1 and all(line.startswith("{") for _, line in lines):  # as --append-result writes them
-        return [(where := f"{place}, line {number}", parse_json(line, where)) for number, line in lines]
-    return [(place, parse_json(text, place))]
 
 
 def _from_report(report: dict[str, Any], place: str, log: PowerLog | None) -> Run:

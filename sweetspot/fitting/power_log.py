@@ -1,12 +1,14 @@
 """The log of `nvidia-smi --query-gpu=timestamp,power.draw --format=csv -lms 100`."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from sweetspot.errors import InputError
-from sweetspot.tables import Column, read_table
+from sweetspot.files import read_text
+from sweetspot.tables import MAX_TABLE_BYTES, Column, parse_table
 from sweetspot.tables.values import Floats
 
 _COLUMNS = (
@@ -16,11 +18,13 @@ _COLUMNS = (
 )
 _SAVED_WITHIN_S = 10.0
 _LONGEST_GAP_S = 5.0
+# A GPU took no part if its power stayed this near its own least, and this far below the busiest GPU's.
+_FLAT, _BELOW_BUSIEST = 1.25, 0.7
 
 
 @dataclass(frozen=True, slots=True)
 class PowerLog:
-    """The cumulative energy of all the logged GPUs."""
+    """The cumulative energy of the GPUs that count."""
 
     place: str
     time_s: Floats
@@ -44,8 +48,11 @@ class PowerLog:
         return float(joules.max())
 
 
-def read_power_log(path: Path) -> PowerLog:
-    table = read_table(path, _COLUMNS)
+def read_power_log(path: Path, chosen: Sequence[int] | None, warn: Callable[[str], None]) -> PowerLog:
+    """`chosen` holds the indices of the GPUs to add; without it, all that did any work are added."""
+    text = read_text(path, MAX_TABLE_BYTES)
+    # nvidia-smi is stopped by a signal, so a line without an end may have lost digits.
+    table = parse_table(text[: max(text.rfind("\n"), text.rfind("\r")) + 1], str(path), _COLUMNS)
     times, watts = table.columns["timestamp"], table.columns["power.draw"]
     gpus = table.columns.get("index", np.zeros(len(times)))
     # Several GPUs' rows come in bursts, and must be added, not averaged.
@@ -53,8 +60,18 @@ def read_power_log(path: Path) -> PowerLog:
     usual_gap_s = np.minimum(gaps_s, _LONGEST_GAP_S).sum() / len(times)
     if "index" not in table.columns and len(times) > 3 and np.quantile(gaps_s, 0.4) < usual_gap_s / 4:
         raise InputError(f"{path} seems to hold several GPUs. Add index to --query-gpu, or log one with -i.")
+    by_gpu = {int(gpu): watts[gpus == gpu] for gpu in np.unique(gpus)}
+    if chosen is None:
+        chosen = _working(by_gpu)
+        if len(by_gpu) > 1:
+            warn(
+                f"{path} holds {len(by_gpu)} GPUs. Counting those that left idle power: "
+                f"{', '.join(map(str, chosen))}. Give --power-gpus if the engine ran on others."
+            )
+    elif absent := set(chosen) - set(by_gpu):
+        raise InputError(f"{path} has no GPU {min(absent)}. Its indices are: {', '.join(map(str, by_gpu))}.")
     common, joules = np.unique(times), np.zeros(1)
-    for gpu in np.unique(gpus):
+    for gpu in set(chosen):
         own = gpus == gpu
         backwards = np.zeros(len(times), dtype=bool)
         backwards[own] = np.diff(times[own], prepend=-np.inf) < 0
@@ -62,3 +79,9 @@ def read_power_log(path: Path) -> PowerLog:
         power = np.interp(common, times[own], watts[own])
         joules = joules + np.cumsum(np.diff(common, prepend=common[0]) * (power + np.roll(power, 1)) / 2)
     return PowerLog(str(path), common, joules)
+
+
+def _working(watts_by_gpu: dict[int, Floats]) -> list[int]:
+    spans = {gpu: np.quantile(watts, [0.002, 0.998]) for gpu, watts in watts_by_gpu.items()}
+    busiest = max(peak for _, peak in spans.values())
+    return [gpu for gpu, (least, peak) in spans.items() if peak >= min(_FLAT * least, _BELOW_BUSIEST * busiest)]

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from sweetspot.prediction import MAX_TOKENS
 from sweetspot.tables import Column, Table, read_table
 
-INPUT_NAMES = ("input", "input length", "prompt tokens", "context tokens", "tokens in")
-OUTPUT_NAMES = ("output", "output length", "completion tokens", "generated tokens", "tokens out")
+INPUT_NAMES = ("input", "input length", "prompt tokens", "context tokens", "tokens in", "request tokens")
+OUTPUT_NAMES = ("output", "output length", "completion tokens", "generated tokens", "tokens out", "response tokens")
 CACHED_NAMES = ("cached", "cached input tokens")
 
 COLUMNS = (

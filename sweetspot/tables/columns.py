@@ -31,13 +31,20 @@ class Column:
     required: bool = True
     blank: str = ""
     """What an empty cell stands for, if it may be empty."""
+    heading: str = ""
+    """The one heading that the user gave for it, in place of its name and aliases."""
+    unit: str = ""
+    """The unit that the user gave, for a heading that has none."""
 
     def unit_in(self, heading: str) -> str | None:
         """The unit as `heading` writes it ("" for none), or None if the heading is another column's."""
         heading = unicodedata.normalize("NFKC", heading)
         bracketed = _BRACKETED.fullmatch(heading)
         stem, unit = self._split(bracketed[1] if bracketed else heading)
-        if stem not in {self._split(name)[0] for name in (self.name, *self.aliases)}:
+        if self.heading:
+            if heading.strip().lower() != unicodedata.normalize("NFKC", self.heading).lower():
+                return None
+        elif stem not in {self._split(name)[0] for name in (self.name, *self.aliases)}:
             return None
         return bracketed[2].strip() if bracketed else unit
 

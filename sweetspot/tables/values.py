@@ -37,7 +37,7 @@ def clock_of(text: str) -> str:
 
 def check_seconds(times: Floats, unit_given: bool) -> None:
     """Refuse numbers that look like another kind of time."""
-    _refuse(times > 1e11, "is too large for seconds. Put the unit in the heading, as in start_ms")
+    _refuse(times > 1e11, "is too large for seconds. Give --time-unit, or put the unit in the heading, as in start_ms")
     days_since_1900 = times.min() > 40_000 and times.max() < 55_000 and np.ptp(times) < 400
     if days_since_1900 and not unit_given:
         raise BadValue(

@@ -1,31 +1,42 @@
-"""A request log, from our own columns or from those of Azure's traces."""
+"""A request log, from a table, JSON Lines, the ledger's export, or the result of `vllm bench serve`."""
 
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sweetspot.errors import InputError
+from sweetspot.files import parse_json, read_text
 from sweetspot.fitting.runs import CACHED_NAMES, INPUT_NAMES, OUTPUT_NAMES
 from sweetspot.prediction import MAX_TOKENS
-from sweetspot.tables import Column, read_table
+from sweetspot.tables import MAX_TABLE_BYTES, Column, HeaderError, Table, parse_table
+from sweetspot.tables.records import Record, json_objects, records_table
 from sweetspot.tables.values import Floats
 
-_MOST_REQUESTS = 10**7
+_STARTS = ("start time", "started at", "arrival", "arrival time", "arrived at", "timestamp", "time", "start ts")
 _COLUMNS = (
-    Column("input_tokens", "count", INPUT_NAMES),
-    Column("output_tokens", "count", OUTPUT_NAMES),
-    Column("cached_tokens", "count", CACHED_NAMES, required=False),
-    Column(
-        "start_s",
-        "instant",
-        ("start time", "started at", "arrival", "arrival time", "timestamp", "time", "start ts"),
-        required=False,
-    ),
+    Column("input_tokens", "count", (*INPUT_NAMES, "input len", "prompt len", "num prefill tokens")),
+    Column("output_tokens", "count", (*OUTPUT_NAMES, "output len", "num decode tokens")),
+    Column("cached_tokens", "count", (*CACHED_NAMES, "input cached tokens"), required=False, blank="0"),
+    Column("start_s", "instant", _STARTS, required=False),
     Column("end_s", "instant", ("end time", "ended at", "finished at", "end ts"), required=False),
+    Column("duration_s", "duration", required=False),
     Column("deadline_s", "duration", required=False, blank="0"),
 )
+COLUMN_NAMES = tuple(column.name for column in _COLUMNS)
+_TELLTALES = (
+    Column("requests", "count", ("num model requests", "num requests", "request count"), required=False),
+    Column("cache_read_input_tokens", "count", required=False, blank="0"),
+    Column("cache_creation_input_tokens", "count", required=False, blank="0"),
+)
+_SECONDS_SINCE_1970 = (9e8, 4e9)
+_LONG_GAP_S = 30
+_MOST_REQUESTS = 10**7
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,15 +50,17 @@ class RequestLog:
     end_s: Floats | None = None
     deadline_s: Floats | None = None
     """How long each request may be held; 0 is not at all."""
+    doubts: tuple[str, ...] = ()
+    """Warning codes for what the file left open."""
 
     def __len__(self) -> int:
         return len(self.input_tokens)
 
     def warnings(self) -> list[str]:
         """Times cut to whole seconds or minutes put requests into batches that never were."""
-        if self.start_s is None or (self.start_s % 1).any():
-            return []
-        return ["coarse_times"] if 1 < len(np.unique(self.start_s)) <= len(self) / 2 else []
+        whole = self.start_s is not None and not (self.start_s % 1).any()
+        coarse = whole and 1 < len(np.unique(np.asarray(self.start_s))) <= len(self) / 2
+        return [*self.doubts, *["coarse_times"] * coarse]
 
     def select(self, rows: NDArray[np.intp]) -> "RequestLog":
         times = (None if each is None else each[rows] for each in (self.start_s, self.end_s, self.deadline_s))
@@ -62,20 +75,119 @@ class RequestLog:
         return replace(self.select(np.arange(count) % len(self)), start_s=start_s - start_s[0], end_s=None)
 
 
-def read_request_log(path: Path) -> RequestLog:
-    table = read_table(path, _COLUMNS)
+def read_request_log(path: Path, headings: Mapping[str, str] | None = None, time_unit: str | None = None) -> RequestLog:
+    """`headings` gives the file's own heading for any of `COLUMN_NAMES`; `time_unit` is for times that state none."""
+    headings = headings or {}
+    if unknown := sorted(set(headings) - set(COLUMN_NAMES)):
+        raise InputError(f"--columns names {unknown[0]!r}. It can name: {', '.join(COLUMN_NAMES)}.")
+    text = read_text(path, MAX_TABLE_BYTES)
+    unit = time_unit or _unit_of_public_trace(text[:100_000])
+    columns = [
+        replace(each, heading=headings.get(each.name, ""), unit=unit if each.kind in ("instant", "duration") else "")
+        for each in _COLUMNS
+    ]
+    try:
+        table = _table(text, str(path), [*columns, *_TELLTALES])
+    except HeaderError as error:
+        raise InputError(f"{error} Or name the file's own, as in --columns input_tokens=NAME,start_s=NAME.") from None
+    return _log(table, ["cache_unknown"] * ('"hash_ids"' in text[:100_000] and "cached_tokens" not in table.columns))
+
+
+def _unit_of_public_trace(head: str) -> str:
+    """Both call their column `timestamp`. BurstGPT's counts seconds, and Mooncake's milliseconds."""
+    if head.startswith("Timestamp,") and "Request tokens,Response tokens" in head:
+        return "s"
+    mooncake = r'\{"timestamp": ?\d+, ?"input_length": ?\d+, ?"output_length": ?\d+, ?"hash_ids"'
+    return "ms" if re.match(mooncake, head) and not re.search(r'"timestamp": ?\d+\.', head) else ""
+
+
+def _table(text: str, place: str, columns: Sequence[Column]) -> Table:
+    if re.match(r"\s*\[\s*[{\]]", text):
+        rows = parse_json(f'{{"rows":{text}}}', place)["rows"]
+    elif re.match(r"\s*\{", text):
+        objects = json_objects(text, place)
+        line, first = next(objects)
+        if "input_lens" in first or "total_output_tokens" in first:
+            if next(objects, None):
+                raise InputError(f"{place} holds several results of vllm bench serve. Give one at a time.")
+            return records_table(_benchmark_requests(first, place), place, columns, "request")
+        if not isinstance(rows := first.get("rows"), list):
+            return records_table(itertools.chain([(line, first)], objects), place, columns, "line")
+    else:
+        return parse_table(text, place, columns)
+    if not all(isinstance(row, dict) for row in rows):
+        raise InputError(f"{place}: each row must be a JSON object.")
+    return records_table(enumerate(rows, 1), place, columns, "row")
+
+
+def _benchmark_requests(result: Record, place: str) -> Iterator[tuple[int, Record]]:
+    """The requests that succeeded; a failed one has no true lengths."""
+    lists: dict[str, list[Any]] = {name: value for name, value in result.items() if isinstance(value, list) and value}
+    if not {"input_lens", "output_lens"} <= lists.keys():
+        raise InputError(f"{place} has only the totals of a benchmark. Run vllm bench serve with --save-detailed.")
+    for name in ("output_lens", "start_times", "ttfts", "itls", "errors"):
+        if name in lists and len(lists[name]) != len(lists["input_lens"]):
+            raise InputError(f"{place}: {name} and input_lens differ in length.")
+    for at, input_tokens in enumerate(lists["input_lens"]):
+        if "errors" in lists and lists["errors"][at]:
+            continue
+        request = {"input_tokens": input_tokens, "output_tokens": lists["output_lens"][at]}
+        if "start_times" in lists:
+            request["start_s"] = lists["start_times"][at]
+        if {"ttfts", "itls"} <= lists.keys():
+            try:
+                request["duration_s"] = lists["ttfts"][at] + sum(lists["itls"][at])
+            except (TypeError, OverflowError):
+                raise InputError(f"{place}, request {at + 1}: ttfts and itls must hold numbers.") from None
+        yield at + 1, request
+
+
+def _log(table: Table, doubts: list[str]) -> RequestLog:
     columns = table.columns
-    inputs, outputs = columns["input_tokens"], columns["output_tokens"]
-    for name in ("input_tokens", "output_tokens"):
-        table.refuse(name, columns[name] > MAX_TOKENS, f"is above the limit of {MAX_TOKENS:,} tokens")
-    cached = columns.get("cached_tokens", np.zeros(len(inputs)))
-    table.refuse("cached_tokens", cached > inputs, "exceeds the input tokens")
+    if "requests" in columns:
+        reason = "requests share this row, so their lengths and times are lost. Give a log with a row for each request"
+        table.refuse("requests", columns["requests"] > 1, reason)
+    inputs, cached = _inputs(table)
+    table.refuse("input_tokens", inputs > MAX_TOKENS, f"is above the limit of {MAX_TOKENS:,} tokens")
+    table.refuse("output_tokens", columns["output_tokens"] > MAX_TOKENS, f"is above the limit of {MAX_TOKENS:,} tokens")
+    log = RequestLog(inputs, columns["output_tokens"], cached, deadline_s=columns.get("deadline_s"))
     start, end = columns.get("start_s"), columns.get("end_s")
-    if start is None:
-        if end is not None:
-            raise InputError(f"{path} has end times and no start times. Add a column start_s, or remove end_s.")
-        return RequestLog(inputs, outputs, cached, deadline_s=columns.get("deadline_s"))
-    if end is not None:
-        table.refuse("end_s", end < start, "is before the request's start")
-        end = end - start.min()
-    return RequestLog(inputs, outputs, cached, start - start.min(), end, columns.get("deadline_s"))
+    if start is None and end is not None:
+        if "duration_s" not in columns:
+            raise InputError(f"{table.place} has end times and no start times. Add a column start_s, or remove end_s.")
+        start = end - columns["duration_s"]
+    if start is not None:
+        if end is None and "duration_s" in columns:
+            end = start + columns["duration_s"]
+        elif end is not None:
+            table.refuse("end_s", end < start, "is before the request's start")
+        log = replace(log, start_s=start - start.min(), end_s=None if end is None else end - start.min())
+        doubts = doubts + ["time_unit_assumed"] * _unit_in_doubt(table)
+    # The ledger also has a row for a request that reached no engine.
+    served = np.flatnonzero(inputs + log.output_tokens)
+    return replace(log.select(served) if len(served) else log, doubts=tuple(doubts))
+
+
+def _inputs(table: Table) -> tuple[Floats, Floats]:
+    """All input tokens, and the cached ones among them."""
+    columns = table.columns
+    inputs = columns["input_tokens"]
+    name = "cached_tokens" if "cached_tokens" in columns else "cache_read_input_tokens"
+    cached = columns.get(name, np.zeros(len(inputs)))
+    if name != "cached_tokens" and "prompt" not in table.headings["input_tokens"].lower():
+        # Anthropic's usage counts cache reads and writes apart from input_tokens; prompt_tokens includes them.
+        inputs = inputs + cached + columns.get("cache_creation_input_tokens", 0)
+    table.refuse(name, cached > inputs, "exceeds the input tokens")
+    return inputs, cached
+
+
+def _unit_in_doubt(table: Table) -> bool:
+    """Whether times that were taken for seconds could well be milliseconds."""
+    if "duration_s" in table.unitless and not {"start_s", "end_s"} <= table.columns.keys():
+        return True
+    if "start_s" not in table.unitless:
+        return False
+    start = table.columns["start_s"]
+    if not np.ptp(start) or _SECONDS_SINCE_1970[0] < start.min() < _SECONDS_SINCE_1970[1]:
+        return False
+    return bool(not (start % 1).any() or np.ptp(start) / len(start) > _LONG_GAP_S)

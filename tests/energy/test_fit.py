@@ -137,7 +137,7 @@ def power_log(path, gpus, with_index, start=datetime(2024, 4, 18, 10, 8)):
             moment = start + timedelta(seconds=tick / 10, milliseconds=2 * gpu)
             watts = 500 if 200 <= tick <= 300 else 100
             rows.append(f"{moment:%Y/%m/%d %H:%M:%S.%f}"[:-3] + f", {gpu}" * with_index + f", {watts:.2f} W")
-    path.write_text("\n".join(rows))
+    path.write_text("\n".join(rows) + "\n")
     return path
 
 
@@ -155,6 +155,17 @@ def test_vllm_bench_results_with_a_power_log(tmp_path):
     assert "several GPUs" in refusal("fit", path, "--power-log", power_log(log, 2, False))
     path.write_text(json.dumps(result | {"date": "20240418-120833"}))
     assert "time zone" in refusal("fit", path, "--power-log", power_log(log, 1, False))
+
+
+def test_idle_gpus_and_a_half_written_line_add_nothing(tmp_path):
+    result = {"date": "20240418-100833", "completed": 40, "duration": 10.0, "request_rate": "inf"}
+    (path := tmp_path / "r.json").write_text(json.dumps(result | {"total_input_tokens": 40, "total_output_tokens": 40}))
+    log = power_log(tmp_path / "power.csv", 3, True)
+    log.write_text(log.read_text().replace(", 0, 500", ", 0, 101").replace(", 2, 500", ", 2, 99") + "2024/04/18 10:0")
+    said = []
+    assert read_runs([path], power_log=log, warn=said.append)[0].energy_joules == pytest.approx(5000, rel=0.002)
+    assert "left idle power: 1." in said[0]
+    assert read_runs([path], power_log=log, gpus=[0, 1])[0].energy_joules == pytest.approx(6010, rel=0.002)
 
 
 def test_results_that_vllm_bench_serve_really_wrote(tmp_path):

@@ -1,4 +1,4 @@
-"""The energy model's commands against their speed targets, each beside a baseline: python benchmarks/energy_model.py"""
+"""The energy model's commands, each beside a baseline: python benchmarks/energy_model.py"""
 
 import os
 import statistics
@@ -10,6 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
+from sweetspot import predict
+
+MODELS = Path(__file__).parents[1] / "measurements/models"
 SWEETSPOT = Path(sys.executable).with_name("sweetspot")
 PROFILE = ["--profile", "llama-3.1-8b@h200-vllm", "--json"]
 READ_ROWS = "import csv, sys; sum(1 for _ in csv.reader(open(sys.argv[1])))"
@@ -48,6 +51,17 @@ def write_log(path: Path, rows: int, per_second: float, form: str) -> Path:
     return path
 
 
+def write_runs(path: Path, rows: int) -> Path:
+    """Seeded runs, nearly all of different cells, as a shipped profile predicts them with 2% of noise."""
+    random = np.random.default_rng(0)
+    i, o, b = random.integers(1, [4000, 1000, 64], (rows, 3)).T
+    p = predict(i, o, concurrency=b, profile=PROFILE[1])
+    joules, seconds = random.normal(1, 0.02, (2, rows)) * [p.energy_joules * b, p.latency_s]
+    header = "input_tokens,output_tokens,concurrency,requests,energy_joules,duration_s"
+    np.savetxt(path, np.column_stack([i, o, b, b, joules, seconds]), "%.6g", ",", header=header, comments="")
+    return path
+
+
 def main() -> None:
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
     pairs = [
@@ -71,6 +85,13 @@ def main() -> None:
         for replicas in (1, 8, 1000):
             line = (SWEETSPOT, "simulate", path, "--replicas", replicas, *PROFILE)
             show(f"simulate, an hour at 10 a second, {replicas} replicas", *line)
+        models = [
+            MODELS / f"{name}.json" for name in ("llama-3.2-1b", "gemma-2-9b", "qwen3.5-style-9b", "qwen3-30b-a3b")
+        ]
+        line = (SWEETSPOT, "compare", path, "--model", *models, "--gpu", "a100", "h200", "l40s")
+        show("compare, the same hour, twelve pairs", *line)
+        for rows in (4500, 45_000):
+            show(f"fit, {rows:,} runs", SWEETSPOT, "fit", write_runs(path, rows))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-"""Pictures of a profile and of a roofline. Figures are drawn without pyplot, so no display is needed."""
+"""Pictures of a profile, a roofline and a comparison. Figures are drawn without pyplot, so no display is needed."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from sweetspot.errors import InputError
 from sweetspot.hardware.roofline import Roofline
 from sweetspot.prediction import predict
 from sweetspot.profile import Profile
+from sweetspot.traffic.comparison import Row
 
 _FORMATS = (".png", ".svg", ".pdf")
 _PLAIN = "{:,g}".format
@@ -76,6 +78,34 @@ def draw_roofline(result: Roofline, title: str, path: Path) -> None:
     save(figure, path)
 
 
+def draw_comparison(rows: Sequence[Row], target_ms: float, budget_kwh: float | None, title: str, path: Path) -> None:
+    """A line for each row: its energy a day with its range, and its time a token."""
+    figure = new_figure(title, width=12)
+    figure.set_figheight(1.8 + 0.35 * len(rows))
+    energy, speed = figure.subplots(1, 2, sharey=True, width_ratios=[3, 2])
+    for line, row in enumerate(rows):
+        colour = "tab:green" if row.largest_within_budget else "tab:blue" if row.meets_target else "tab:grey"
+        if row.kwh_per_day is not None and row.kwh_per_day_range:
+            energy.barh(line, row.kwh_per_day, color=colour, alpha=0.6)
+            energy.plot(row.kwh_per_day_range, [line, line], "k|-", linewidth=1)
+        if row.token_p50_ms is not None:
+            speed.plot([row.token_p50_ms, row.token_p95_ms], [line, line], "o-", markevery=[0], color=colour)
+    labels = [
+        f"{row.short_model}, {row.gpus} × {row.gpu} ({row.source}{', too slow' * (not row.meets_target)})"
+        if row.gpus
+        else f"{row.short_model} cannot run on {row.gpu}"
+        for row in rows
+    ]
+    energy.set_yticks(range(len(rows)), labels, parse_math=False)
+    energy.set(xlabel="kWh a day with idle, and its range", xlim=(0, None), ylim=(len(rows) - 0.5, -0.5))
+    for axes, limit, name in ((energy, budget_kwh, "budget"), (speed, target_ms, "target")):
+        if limit is not None:
+            axes.axvline(limit, color="crimson", linestyle="--", label=name)
+            axes.legend(loc="upper right")
+    speed.set(xlabel="time a token, median to 95th percentile (ms)", xlim=(0, None))
+    save(figure, path)
+
+
 def _efficiency_map(figure: Figure, axes: Axes, profile: Profile, concurrency: float) -> None:
     (least_in, most_in), (least_out, most_out) = profile.fitted_range[:2]
     inputs = np.geomspace(max(1, min(least_in, 64)), max(most_in, 4096), 120)
@@ -87,7 +117,7 @@ def _efficiency_map(figure: Figure, axes: Axes, profile: Profile, concurrency: f
     ticks = LogLocator(subs=(1, 2, 5))
     bar = figure.colorbar(mesh, ax=axes, label="joules per output token", ticks=ticks, format="%g")
     bar.minorticks_off()
-    best = np.array([profile.energy.sweet_spot(each) for each in inputs])
+    best = np.array([profile.energy.sweet_spot(each, 0, concurrency) for each in inputs])
     axes.plot(inputs, best, color="crimson", linewidth=2, label="sweet spot")
     corners = [least_in, most_in, most_in, least_in, least_in], [least_out, least_out, most_out, most_out, least_out]
     axes.plot(*corners, color="white", linestyle="--", label="fitted range")

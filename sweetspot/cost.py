@@ -1,6 +1,7 @@
-"""The equations. The same eight terms give a request's joules and its seconds of GPU time."""
+"""The equations. The same terms give a request's joules and its seconds of GPU time."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 TERMS = ("output", "input_squared", "input_output", "input", "output_squared", "fixed", "step", "cached")
@@ -29,13 +30,19 @@ class Cost:
     """For a mixture of experts: what reading all the experts adds to a step."""
     expert_share: float = 0.0
     """The share of the experts that one token uses."""
+    wave: float = 0.0
+    """Getting an idle engine going, which the requests that start together share."""
 
     def step_at(self, concurrency: float) -> float:
         """One whole step. It reads an expert if any of its tokens chose that one."""
         if not self.expert_step:
             return self.step
+        return self.step + self.expert_step * self.experts_read(concurrency)
+
+    def experts_read(self, concurrency: float) -> float:
+        """The share of the experts that a step reads, if tokens choose among them evenly."""
         untouched: float = (1 - self.expert_share) ** concurrency
-        return self.step + self.expert_step * (1 - untouched)
+        return 1 - untouched
 
     def prefill(self, input_tokens: float, cached_tokens: float = 0) -> float:
         """Reading the prompt, of which `cached_tokens` are already in the prefix cache."""
@@ -48,9 +55,9 @@ class Cost:
         return self.step_at(concurrency) * (share + abs(share)) / 2  # max(0, share), for numbers and arrays alike
 
     def decode(self, input_tokens: float, output_tokens: float, concurrency: float) -> float:
-        """Writing the answer while `concurrency` requests share each step."""
+        """Writing the answer while `concurrency` requests share each step, and the wave's start."""
         first = self.output + self.input_output * input_tokens + self.step_share(concurrency)
-        return (first + self.output_squared * output_tokens) * output_tokens
+        return (first + self.output_squared * output_tokens) * output_tokens + self.wave / concurrency
 
     def request(self, input_tokens: float, output_tokens: float, concurrency: float, cached_tokens: float = 0) -> float:
         """One whole request. In seconds this is its share of the GPU's time; times `concurrency`, its latency."""
@@ -58,13 +65,13 @@ class Cost:
 
     def own(self, input_tokens: float, output_tokens: float, cached_tokens: float = 0) -> float:
         """What a request adds to steps that run anyway. A batch costs its requests' `own`, and `step_at` a step."""
-        return self.request(input_tokens, output_tokens, 1, cached_tokens) - self.step_at(1) * output_tokens
+        return self.request(input_tokens, output_tokens, 1, cached_tokens) - self.step_at(1) * output_tokens - self.wave
 
     def affordable_output(
         self, budget: float, input_tokens: float, concurrency: float, cached_tokens: float = 0
     ) -> int:
         """The most output tokens that `budget` buys after the prompt: 0 if none, and at most 2**31 - 1."""
-        left = budget - self.prefill(input_tokens, cached_tokens)
+        left = budget - self.request(input_tokens, 0, concurrency, cached_tokens)
         if left <= 0:
             return 0
         linear = self.output + self.input_output * input_tokens + self.step_share(concurrency)
@@ -76,11 +83,20 @@ class Cost:
             tokens -= 1
         return tokens
 
-    def sweet_spot(self, input_tokens: float, cached_tokens: float = 0) -> float:
+    def sweet_spot(self, input_tokens: float, cached_tokens: float = 0, concurrency: float = math.inf) -> float:
         """The output length at which the cost per output token is least; infinite if it only ever falls."""
         if self.output_squared == 0:
             return math.inf
-        return math.sqrt(self.prefill(input_tokens, cached_tokens) / self.output_squared)
+        return math.sqrt(self.request(input_tokens, 0, concurrency, cached_tokens) / self.output_squared)
+
+
+def weighted_sum(parts: Iterable[tuple[Cost, float]]) -> Cost:
+    """Each cost times its factor, added up. Those with experts must agree on `expert_share`."""
+    parts = list(parts)
+    terms = {
+        term: sum(getattr(cost, term) * factor for cost, factor in parts) for term in (*TERMS, "expert_step", "wave")
+    }
+    return Cost(**terms, expert_share=max(cost.expert_share for cost, _ in parts))
 
 
 _MOST_TOKENS = 2**31 - 1

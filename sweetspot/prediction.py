@@ -49,6 +49,8 @@ class Prediction(Generic[Figure]):
     pace_ms: float = 0.0
     idle_joules: Figure | None = None
     """With a pace: the request's share of what the GPU draws while it rests, which is not in `energy_joules`."""
+    gpus_to_fit: int | None = None
+    """Where the weights do not fit: on how many such GPUs they would."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -133,6 +135,7 @@ def predict(
         latency_s=latency_s,
         pace_ms=pace_ms,
         idle_joules=idle_joules,
+        gpus_to_fit=profile.gpus_to_fit,
         profile=profile.name,
         source=profile.source,
         warnings=warnings,
@@ -156,7 +159,7 @@ def optimum(
 
     if not isinstance(at(1).energy_joules, Real):
         raise InputError("optimum takes single numbers, not arrays.")
-    exact = profile.energy.sweet_spot(input_tokens, cached_tokens)
+    exact = profile.energy.sweet_spot(input_tokens, cached_tokens, at(1).concurrency)
     bounded = exact < MAX_TOKENS
     below = max(1, int(exact if bounded else profile.fitted_range.output_tokens[1]))
     best = min(map(at, {below, below + bounded}), key=lambda p: p.energy_joules / p.output_tokens)
@@ -184,7 +187,7 @@ def _paced(profile: Profile, shape: Shape, working_s: Any, pace_ms: float, ops: 
     i, o, b, _ = shape
     kv_used = (i + o) * b / (profile.kv_capacity_tokens or math.inf)
     gap_s = pace_ms / 1000 * (kv_used < CROWDED)
-    step_s = profile.time.decode(i, o, b) * b / ops.maximum(o, 1)
+    step_s = (profile.time.decode(i, o, b) * b - profile.time.wave) / ops.maximum(o, 1)
     rest_s = ops.maximum(gap_s - step_s, 0.0) * ops.maximum(o - 1, 0)
     latency_s = working_s + rest_s
     if profile.idle_watts is None:

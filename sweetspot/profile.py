@@ -54,3 +54,5 @@ class Profile:
     mixed_excess: float = 0.0
     low_idle_watts: float | None = None
     low_idle: bool = False
+    context_tokens: int | None = None
+    gpus_to_fit: int | None = None

@@ -10,7 +10,7 @@ from typing import Any, get_args
 
 from sweetspot.cost import TERMS, Cost
 from sweetspot.errors import InputError
-from sweetspot.files import read_json, write_text
+from sweetspot.files import read_json, read_own_json, write_text
 from sweetspot.profile import FittedRange, Observation, Profile, Source
 
 FORMAT_VERSION = 2
@@ -35,7 +35,7 @@ def load_profile(profile: ProfileLike) -> Profile:
         return shipped
     if not name.endswith(".json") and os.sep not in name and not os.path.isfile(name):  # noqa: PTH113 (never raises)
         raise InputError(f"Unknown profile {name!r}. Give a profile file or one of: {', '.join(profile_names())}.")
-    return _read(Path(name))
+    return _checked(read_json(Path(name)), name)
 
 
 def save_profile(profile: Profile, path: str | os.PathLike[str]) -> None:
@@ -72,11 +72,10 @@ def _shipped_names() -> frozenset[str]:
 
 @cache
 def _read_shipped(name: str) -> Profile:
-    return _read(SHIPPED / f"{name}.json")
+    return _checked(read_own_json(SHIPPED / f"{name}.json"), name)
 
 
-def _read(path: Path) -> Profile:
-    fields = read_json(path)
+def _checked(fields: dict[str, Any], path: str) -> Profile:
     version = fields.get("format_version")
     if type(version) is not int or version < 1:
         raise InputError(f"{path} is not a profile: it has no format_version. Make one with `sweetspot fit`.")
@@ -97,7 +96,7 @@ def _parse(fields: dict[str, Any]) -> Profile:
         raise InputError(f"source is {fields['source']!r}; it must be one of {', '.join(get_args(Source))}.")
     energy = _cost(fields["energy"], "energy")
     time = fields.get("time")
-    optional = ("idle_watts", "kv_capacity_tokens", "base_watts", "low_idle_watts")
+    optional = ("idle_watts", "kv_capacity_tokens", "base_watts", "low_idle_watts", "context_tokens", "gpus_to_fit")
     known = {key: _number(fields[key], key) for key in optional if fields.get(key) is not None}
     if "base_watts" in known and time is None:
         raise InputError("base_watts needs the terms of time, which are missing.")
@@ -118,6 +117,8 @@ def _parse(fields: dict[str, Any]) -> Profile:
         mixed_excess=_number(fields.get("mixed_excess", 0), "mixed_excess"),
         low_idle_watts=known.get("low_idle_watts"),
         low_idle=_typed(fields.get("low_idle", False), bool, "low_idle"),
+        context_tokens=int(known.get("context_tokens", 0)) or None,
+        gpus_to_fit=int(known.get("gpus_to_fit", 0)) or None,
         model=_typed(fields.get("model") or "", str, "model") or None,
         gpu=_typed(fields.get("gpu") or "", str, "gpu") or None,
         engine=_typed(fields.get("engine") or "", str, "engine") or None,
@@ -131,7 +132,7 @@ def _parse(fields: dict[str, Any]) -> Profile:
 
 
 def _cost(value: object, place: str) -> Cost:
-    optional = {"included_step_share": 0, "expert_step": 0, "expert_share": 0}
+    optional = {"included_step_share": 0, "expert_step": 0, "expert_share": 0, "wave": 0}
     terms = optional | _typed(value, dict, place)
     cost = Cost(**{key: _number(terms[key], f"{place}.{key}") for key in (*TERMS, *optional)})
     if max(cost.included_step_share, cost.expert_share) > 1:

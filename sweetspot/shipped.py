@@ -3,7 +3,7 @@
 import csv
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from itertools import groupby
 from pathlib import Path
@@ -14,12 +14,14 @@ from sweetspot.cost import TERMS, Cost
 from sweetspot.files import write_text
 from sweetspot.fitting.environment import common_environment
 from sweetspot.fitting.fit import fit_profile
-from sweetspot.fitting.regression import ratios
-from sweetspot.fitting.runs import read_runs_csv
+from sweetspot.fitting.regression import ratios, solve
+from sweetspot.fitting.runs import Cell, Run, read_runs_csv
 from sweetspot.hardware.calibration import Measured, calibrate
 from sweetspot.hardware.config import load_shape
-from sweetspot.hardware.derivation import CALIBRATION_PATH, kv_capacity_tokens
+from sweetspot.hardware.derivation import CALIBRATION_PATH
 from sweetspot.hardware.gpu import load_gpu
+from sweetspot.hardware.memory import kv_capacity_tokens
+from sweetspot.hardware.shape import ModelShape
 from sweetspot.profile import DEFAULT_PROFILE, FittedRange, Observation, Profile
 from sweetspot.profile_file import SHIPPED, save_profile
 from sweetspot.traffic.estimate import estimate
@@ -40,40 +42,55 @@ _PAPER = (
 
 def build(measurements: Path) -> list[Profile]:
     """Every shipped profile."""
-    fitted = measured_models(measurements, _measured(measurements / "runs"))
-    measured = {each.profile.name: _completed(each, fitted) for each in fitted}
+    swept = {each.name: each for each in measured_models(measurements, ["runs"])}
+    measured = {name: _profile(each, swept.values()) for name, each in swept.items()}
     for folder in (measurements / "replay").iterdir():
         measured[folder.name] = _with_mixed_excess(measured[folder.name], folder)
-    return [*measured.values(), *_published(measurements / "published", measured[_H100_REFERENCE])]
+    published = _published(measurements, swept[_H100_REFERENCE], measured[_H100_REFERENCE].idle_watts)
+    return [*measured.values(), *published]
 
 
-def measured_models(measurements: Path, profiles: Iterable[Profile]) -> list[Measured]:
-    """The measured profiles, each with the shape and the GPU that its name gives."""
-    return [
-        Measured(load_shape(measurements / f"models/{model}.json"), load_gpu(rest.partition("-")[0]), profile)
-        for profile in profiles
-        if profile.source == "measured"
-        for model, rest in [profile.name.split("@")]
-    ]
-
-
-def _measured(folder: Path) -> Iterator[Profile]:
-    """Runs are in PROFILE.PART.csv. The parts of a profile are fitted together, and the last one describes it."""
-    for name, group in groupby(sorted(folder.glob("*.csv")), key=lambda path: path.stem.rpartition(".")[0]):
-        paths = list(group)
+def measured_models(measurements: Path, folders: Iterable[str] = ("runs", "calibration")) -> list[Measured]:
+    """Runs are in MODEL@GPU-ENGINE.PART.csv. The parts go together, and the last one describes them."""
+    measured = []
+    files = sorted(path for folder in folders for path in (measurements / folder).glob("*.csv"))
+    for name, group in groupby(files, key=lambda path: path.stem.rpartition(".")[0]):
+        paths, gpu = list(group), load_gpu(name.partition("@")[2].partition("-")[0])
         runs = [run for path in paths for run in read_runs_csv(path)]
-        yield fit_profile(runs, name, common_environment(paths)).profile
+        measured.append(Measured(name, _shape(measurements, name), gpu, runs, common_environment(paths)))
+    return measured
 
 
-def _completed(measured: Measured, others: Iterable[Measured]) -> Profile:
+def argonne_runs(measurements: Path) -> dict[tuple[str, str], list[Run]]:
+    """By GPU and model."""
+    runs: dict[tuple[str, str], list[Run]] = {}
+    with (measurements / "published/argonne_trtllm.csv").open(newline="") as file:
+        for row in csv.DictReader(file):
+            cell = Cell(float(row["input_tokens"]), float(row["output_tokens"]), float(row["concurrency"]))
+            run = Run(
+                cell, cell.concurrency, cell.concurrency * float(row["joules_a_request"]), float(row["latency_s"])
+            )
+            runs.setdefault((row["gpu"], row["model"]), []).append(run)
+    return runs
+
+
+def _shape(measurements: Path, profile_name: str) -> ModelShape:
+    return load_shape(measurements / f"models/{profile_name.partition('@')[0]}.json")
+
+
+def _profile(measured: Measured, others: Iterable[Measured]) -> Profile:
     """With the KV capacity of the whole GPU, since a sweep may have had less, and with some idle power."""
-    profile = replace(measured.profile, kv_capacity_tokens=kv_capacity_tokens(measured.shape, measured.gpu))
+    profile = replace(
+        fit_profile(measured.runs, measured.name, measured.environment).profile,
+        kv_capacity_tokens=kv_capacity_tokens(measured.shape, measured.gpu),
+        context_tokens=measured.shape.context_tokens,
+    )
     if profile.idle_watts is not None:
         return profile
-    twin = next(each.profile for each in others if each.shape == measured.shape and each.profile.idle_watts)
+    twin = next(each for each in others if each.shape == measured.shape and each.environment.idle_watts)
     return replace(
         profile,
-        idle_watts=twin.idle_watts,
+        idle_watts=twin.environment.idle_watts,
         provenance=f"{profile.provenance} Idle power was not measured, and is taken from {twin.name}.",
         warnings=(*profile.warnings, "idle_derived"),
     )
@@ -90,14 +107,14 @@ def _with_mixed_excess(profile: Profile, replay: Path) -> Profile:
     return replace(profile, mixed_excess=round(excess, 3))
 
 
-def _published(folder: Path, reference: Profile) -> Iterator[Profile]:
-    with (folder / "sweetspot_table5.csv").open(newline="") as file:
+def _published(measurements: Path, reference: Measured, idle_watts: float | None) -> Iterator[Profile]:
+    with (measurements / "published/sweetspot_table5.csv").open(newline="") as file:
         rows = {row["profile"]: row for row in csv.DictReader(file)}
     costs = {
         name: Cost(**{TERMS[k]: float(row[f"theta{k}"]) for k in range(6)}, included_step_share=1 / PAPER_CONCURRENCY)
         for name, row in rows.items()
     }
-    argonne = read_runs_csv(folder / "argonne_llama-3-8b_h100_trtllm.csv")
+    argonne = argonne_runs(measurements)["h100", "llama-3-8b"]
     cells, joules = [run.cell for run in argonne], np.array([run.energy_joules / run.requests for run in argonne])
     without = ratios(costs[DEFAULT_PROFILE], cells, joules)
     per_joule = ratios(replace(costs[DEFAULT_PROFILE], step=1.0), cells, joules) - without
@@ -117,12 +134,13 @@ def _published(folder: Path, reference: Profile) -> Iterator[Profile]:
             source="published",
             provenance=f"{_PAPER} {step_origin} Times and idle power are derived from {_H100_REFERENCE}.",
             energy=energy,
-            time=_derived_time(energy, reference),
+            time=_derived_time(energy, _step_watts(reference.runs)),
             full_load=PAPER_CONCURRENCY,
             fitted_range=FittedRange(_PAPER_LENGTHS, _PAPER_LENGTHS, (1, PAPER_CONCURRENCY)),
             relative_error=float(_PAPER_ERROR),
             step_relative_error=_STEP_ERROR_FITTED if fitted else _STEP_ERROR_DERIVED,
-            idle_watts=reference.idle_watts,
+            idle_watts=idle_watts,
+            context_tokens=_shape(measurements, name).context_tokens,
             model=row["model"],
             gpu="H100",
             engine="trtllm",
@@ -131,19 +149,24 @@ def _published(folder: Path, reference: Profile) -> Iterator[Profile]:
         )
 
 
-def _derived_time(energy: Cost, reference: Profile) -> Cost:
-    """A full GPU runs at its power limit; reading the weights draws what it drew in the reference."""
-    assert reference.time is not None
+def _step_watts(runs: Sequence[Run]) -> float:
+    """The power while the weights are read, by the same eight terms that a published row has."""
+    cells = [run.cell for run in runs]
+    joules, seconds = np.array([(run.energy_joules, run.duration_s) for run in runs]).T / [run.requests for run in runs]
+    return solve(cells, joules).step / solve(cells, seconds).step
+
+
+def _derived_time(energy: Cost, step_watts: float) -> Cost:
+    """A full GPU runs at its power limit, except while it reads the weights."""
     busy = {term: getattr(energy, term) / _H100_LIMIT_WATTS for term in TERMS}
-    busy["step"] = energy.step * reference.time.step / reference.energy.step
+    busy["step"] = energy.step / step_watts
     return Cost(**busy, included_step_share=energy.included_step_share)
 
 
 def main(measurements: Path) -> None:
-    profiles = build(measurements)
-    for profile in profiles:
+    for profile in build(measurements):
         save_profile(profile, SHIPPED / f"{profile.name}.json")
-    calibration = calibrate(measured_models(measurements, profiles))
+    calibration = calibrate(measured_models(measurements))
     write_text(CALIBRATION_PATH, json.dumps(asdict(calibration), indent=2) + "\n")
 
 

@@ -15,12 +15,16 @@ WARNINGS = {
     "not_measured": "No meter saw this model on this GPU: the profile is derived from FLOPs and bytes.",
     "gpu_not_measured": "No measurement backs this GPU: its energy is scaled from its data sheet.",
     "architecture_not_measured": "No measurement backs this architecture, data type or parallelism.",
-    "exceeds_memory": "The weights and this many requests' KV cache do not fit in the GPU's memory.",
+    "weights_do_not_fit": "The model's weights do not fit in the GPU's memory, so it cannot run this way at all.",
+    "exceeds_memory": "This many requests' KV cache does not fit beside the weights.",
+    "exceeds_context": "A request is longer than the model's context, so the engine would refuse it.",
     "no_sweet_spot": "The joules a token only fall with length; this is the end of the fitted range.",
     "idle_unknown": "The profile has no idle power, or the log has no times, so idle energy is unknown.",
     "load_assumed": "The log has no column start_s, so every request is priced at full load.",
     "coarse_times": "Most requests share their start with others. If the times were rounded, the energy is too low.",
-    "idle_derived": "Idle power was not measured on this GPU; that of a similar one stands in.",
+    "idle_derived": "Idle power was not measured on this GPU; it is derived from another's.",
+    "time_unit_assumed": "The log's times have no unit, and were read as seconds. Say which with --time-unit.",
+    "cache_unknown": "The log does not count cached tokens, so none are assumed, and the energy may be too high.",
     "overloaded": "Requests arrive faster than one GPU can serve them.",
 }
 
@@ -76,6 +80,8 @@ def bounds(profile: Profile, shape: Shape, joules: Any, ops: Operations) -> tupl
         held_tokens = (shape.input_tokens + shape.output_tokens) * shape.concurrency
         if ops.any(held_tokens > profile.kv_capacity_tokens):
             warnings.append("exceeds_memory")
+    if profile.context_tokens and ops.any(shape.input_tokens + shape.output_tokens > profile.context_tokens):
+        warnings.append("exceeds_context")
 
     ratio = 1 + slack / ops.maximum(joules, 1e-300)
     low, high = joules / ratio, joules * ratio

@@ -10,8 +10,7 @@ from serving.simulation.replay import Policy, Replay
 from sweetspot import Profile
 from sweetspot.traffic.log import RequestLog
 from sweetspot.traffic.pricing import idle_joules
-
-DEFAULT_TARGET_TOKEN_MS = 30.0
+from sweetspot.traffic.sizing import DEFAULT_TARGET_TOKEN_MS
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

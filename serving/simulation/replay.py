@@ -13,7 +13,7 @@ from sweetspot import InputError, Profile
 from sweetspot.tables.values import Floats
 from sweetspot.traffic.batching import SimulatedEngine, Timeline
 from sweetspot.traffic.log import RequestLog
-from sweetspot.traffic.pricing import Priced, Served, price
+from sweetspot.traffic.pricing import Priced, price, served_by
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +55,7 @@ def replay(log: RequestLog, profile: Profile, replicas: int, policy: Policy, kno
         raise InputError(f"The profile {profile.name} has no times. Fit it to runs with duration_s.")
     timeline, order = Timeline(len(log)), np.argsort(log.start_s, kind="stable")
     engines = [
-        SimulatedEngine(profile.time, timeline, policy.settings.max_batch, profile.kv_capacity_tokens)
+        SimulatedEngine(profile.time, timeline, policy.settings.max_batch, profile.kv_capacity_tokens or None)
         for _ in range(replicas)
     ]
     dispatcher = None if policy.round_robin else Dispatcher(profile, replicas, policy.settings)
@@ -74,7 +74,7 @@ def replay(log: RequestLog, profile: Profile, replicas: int, policy: Policy, kno
     parts = []
     for index in np.unique(replica_of):
         rows, engine = np.flatnonzero(replica_of == index), engines[index]
-        served = Served(concurrency[rows], sent_s[rows], end_s[rows], engine.busy_s + engine.rest_s, engine.rest_s)
+        served = served_by(engine, concurrency[rows], sent_s[rows], end_s[rows])
         parts.append(price(log.select(rows), profile, served))
     return Replay(
         priced=Priced(*np.sum(parts, axis=0).tolist()),

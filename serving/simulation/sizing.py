@@ -9,9 +9,10 @@ from serving.config import SchedulingSettings
 from serving.simulation.comparison import packing
 from serving.simulation.replay import Policy, replay
 from sweetspot import Profile
+from sweetspot.traffic.batching import MAX_REPLICAS
 from sweetspot.traffic.log import RequestLog
+from sweetspot.traffic.sizing import least_true
 
-MAX_REPLICAS = 1000
 MAX_FIRST_TOKEN_P95_S = 2.0
 _HOUR_S = 3600
 
@@ -51,14 +52,4 @@ def _fewest(log: RequestLog, profile: Profile, policy: Policy, known_lengths: bo
     # Start from the count that steady traffic would need, and widen the search from there.
     own_s = np.sum(profile.time.own(log.input_tokens, log.output_tokens, log.cached_tokens))  # type: ignore[arg-type]
     guess = own_s / max(60.0, float(np.ptp(log.start_s))) / (1 - profile.time.step_at(1) / target_s)
-    too_few, suffices, stride = 0, MAX_REPLICAS + 1, 1
-    trial = min(MAX_REPLICAS, max(1, math.ceil(guess)))
-    while suffices - too_few > 1:
-        if enough(trial):
-            suffices, trial = trial, trial - stride
-        else:
-            too_few, trial = trial, trial + stride
-        stride *= 3
-        if not too_few < trial < suffices:
-            trial = (too_few + suffices) // 2
-    return suffices if suffices <= MAX_REPLICAS else None
+    return least_true(enough, math.ceil(guess), MAX_REPLICAS)

@@ -12,6 +12,7 @@ _COMMANDS = {
     "predict": "Predict the GPU joules of one request.",
     "optimum": "Find the output length with the fewest joules a token.",
     "estimate": "Price a log of requests.",
+    "compare": "Compare models and GPUs on a log of requests.",
     "profiles": "List the shipped profiles.",
     "plot": "Draw the efficiency map, and measured against predicted.",
     "roofline": "Show what bounds each phase of a model on a GPU.",

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from sweetspot.cli.options import Number
+from sweetspot.cli.options import ListOf, Number
 from sweetspot.cli.output import figure, json_option, print_json, print_rows, print_table, warn
 from sweetspot.fitting.environment import common_environment
 from sweetspot.fitting.fit import Fit, fit_profile
@@ -17,7 +17,7 @@ _FORM_LABELS = {
     "linear": "linear baseline",
     "five_term": "the paper's five terms",
     "six_term": "the paper's six terms",
-    "sweetspot": "with steps and cache hits (this profile)",
+    "sweetspot": "this profile",
 }
 _POOR_FIT_PERCENT = 10
 _PATH = click.Path(path_type=Path)
@@ -30,6 +30,7 @@ _PATH = click.Path(path_type=Path)
 @click.option("--idle-watts", type=Number(0, 1e6, min_open=True), help="Idle power with the model loaded.")
 @click.option("--select", metavar="MODEL", help="The model to take from the paper's dataset.zip.")
 @click.option("--power-log", type=_PATH, help="An nvidia-smi log that covers the results of vllm bench serve.")
+@click.option("--power-gpus", type=ListOf(click.IntRange(0)), help="The indices that count in the power log.")
 @json_option
 def command(
     files: tuple[Path, ...],
@@ -38,13 +39,14 @@ def command(
     idle_watts: float | None,
     select: str | None,
     power_log: Path | None,
+    power_gpus: list[int] | None,
     as_json: bool,
 ) -> None:
     """Fit a profile to measured runs.
 
     FILES are CSV runs, the paper's dataset.zip, trtllm-bench reports or results of vllm bench serve.
     """
-    runs = read_runs(files, select=select, power_log=power_log)
+    runs = read_runs(files, select=select, power_log=power_log, gpus=power_gpus, warn=warn)
     environment = common_environment(files)
     if idle_watts:
         environment = environment.model_copy(update={"idle_watts": idle_watts})
@@ -65,7 +67,10 @@ def report(fit: Fit, output: Path | None, as_json: bool, more: dict[str, Any]) -
             f"near them, or add runs with more values of {constant or 'lengths and concurrency'}. [term_unidentified]"
         )
     if score.cv_mape_percent > _POOR_FIT_PERCENT:
-        warn(f"Held-out cells are off by {score.cv_mape_percent:.0f}%. Check that each run had the GPU to itself.")
+        warn(
+            f"Held-out cells are off by {score.cv_mape_percent:.0f}%. Check that each run had the GPU to itself and a "
+            "warm engine. A mixture of experts needs 12 or more cells, at four or more loads."
+        )
     if as_json:
         baselines = {
             f"{form}_{key}": value
@@ -105,6 +110,7 @@ def report(fit: Fit, output: Path | None, as_json: bool, more: dict[str, Any]) -
             ("range", f"±{profile.relative_error:.1%}, which held {fit.range_coverage:.0%} of held-out runs"),
             ("time", f"{time.cv_mape_percent:.2f}% cross-validated" if time else "not fitted: runs lack duration_s"),
             ("with real seconds", f"{ended.cv_mape_percent:.2f}% cross-validated" if ended else "not fitted"),
+            *([("experts", f"a token reads {share:.1%} of them")] if (share := profile.energy.expert_share) else []),
             ("base power", figure(profile.base_watts, "W")),
             ("spread of repeats", "no repeats" if spread is None else f"{spread:.2f}%"),
             ("idle", figure(profile.idle_watts, "W")),

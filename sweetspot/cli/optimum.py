@@ -22,7 +22,7 @@ def command(input_tokens: int, concurrency: float | None, cached_tokens: int, pr
     A longer answer always costs more joules in all; the sweet spot is where each token costs least.
     """
     best = optimum(input_tokens, concurrency=concurrency, cached_tokens=cached_tokens, profile=profile)
-    print_warnings(best.warnings)
+    print_warnings(best.warnings, profile)
     if as_json:
         print_json(asdict(best))
         return

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import wraps
+from functools import reduce, wraps
 from typing import Any
 
 import click
@@ -15,6 +15,8 @@ from sweetspot.profile import DEFAULT_PROFILE, Profile
 from sweetspot.profile_file import load_profile
 
 Command = Callable[..., None]
+
+_CHOICE = ("profile", "model", "gpu", "weight_dtype", "kv_dtype", "tensor_parallel", "idle_watts", "low_idle")
 
 
 class _Tokens(click.IntRange):
@@ -61,8 +63,32 @@ concurrency_option = click.option(
 pace_option = click.option(
     "--pace-ms", type=PACE_MS, metavar="MS", default=0.0, help="The time between tokens.  [default: 0, full speed]"
 )
-idle_watts_option = click.option("--idle-watts", type=Number(0, 1e6), help="Use this idle power of a replica.")
+idle_watts_option = click.option(
+    "--idle-watts", type=Number(0, 1e6), metavar="W", help="Use this idle power for each GPU, or for a --profile."
+)
 low_idle_option = click.option("--low-idle", is_flag=True, help="The engine runs with low idle power.")
+_profile_option = click.option(
+    "--profile", metavar="NAME_OR_FILE", help=f"See `sweetspot profiles`.  [default: {DEFAULT_PROFILE}]"
+)
+
+
+def combined(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    """Several options as one decorator."""
+    return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
+
+
+precision_options = combined(
+    click.option("--weight-dtype", metavar="TYPE", help="Such as bf16, fp8 or int4.  [default: the config's]"),
+    click.option("--kv-dtype", metavar="TYPE", help="Such as bf16 or fp8.  [default: the config's]"),
+    click.option("--tensor-parallel", type=click.IntRange(1, 1024), metavar="N", help="GPUs that share the model."),
+)
+hardware_options = combined(
+    click.option("--model", metavar="ID_OR_CONFIG", help="A hub id, a config.json, or a folder that holds one."),
+    click.option("--gpu", metavar="NAME_OR_FILE", help="A GPU such as h100, or a JSON file that describes one."),
+    precision_options,
+)
+choice_options = combined(_profile_option, hardware_options, idle_watts_option, low_idle_option)
+"""The arguments of `chosen_profile`."""
 
 
 def with_idle(profile: Profile, idle_watts: float | None, low_idle: bool) -> Profile:
@@ -75,37 +101,33 @@ def with_idle(profile: Profile, idle_watts: float | None, low_idle: bool) -> Pro
     return with_low_idle(profile) if low_idle else profile
 
 
-def hardware_options(command: Command) -> Command:
-    """Add the options that describe a model on a GPU."""
-    options = [
-        click.option("--model", metavar="ID_OR_CONFIG", help="A hub id, a config.json, or a folder that holds one."),
-        click.option("--gpu", metavar="NAME_OR_FILE", help="A GPU such as h100, or a JSON file that describes one."),
-        click.option("--weight-dtype", metavar="TYPE", help="Such as bf16, fp8 or int4.  [default: the config's]"),
-        click.option("--kv-dtype", metavar="TYPE", help="Such as bf16 or fp8.  [default: the config's]"),
-        click.option("--tensor-parallel", type=click.IntRange(1, 1024), metavar="N", help="GPUs that share the model."),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
-
-
 def profile_options(command: Command) -> Command:
-    """Add `--profile`, or `--model` with `--gpu`; the command receives the resulting `profile`."""
+    """Add `--profile`, or `--model` with `--gpu`, and the idle power; the command receives the resulting `profile`."""
 
-    @click.option("--profile", metavar="NAME_OR_FILE", help=f"See `sweetspot profiles`.  [default: {DEFAULT_PROFILE}]")
-    @hardware_options
+    @choice_options
     @wraps(command)
-    def with_profile(*, profile: str | None, **arguments: Any) -> None:
-        names = ("model", "gpu", "weight_dtype", "kv_dtype", "tensor_parallel")
-        hardware = {name: value for name in names if (value := arguments.pop(name)) is not None}
-        command(profile=_resolve(profile, hardware, arguments), **arguments)
+    def with_profile(**arguments: Any) -> None:
+        choice = {name: arguments.pop(name) for name in _CHOICE}
+        if "log" in arguments:
+            lengths = arguments["log"].typical_lengths()
+        else:
+            lengths = arguments.get("input_tokens"), arguments.get("output_tokens")
+        command(profile=chosen_profile(lengths, **choice), **arguments)
 
     return with_profile
 
 
-def _resolve(profile: str | None, hardware: dict[str, Any], arguments: dict[str, Any]) -> Profile:
+def chosen_profile(
+    lengths: tuple[float | None, float | None],
+    profile: str | None,
+    idle_watts: float | None,
+    low_idle: bool,
+    **hardware: Any,
+) -> Profile:
+    """A derived profile is most exact near the input and output `lengths`."""
+    hardware = {name: value for name, value in hardware.items() if value is not None}
     if not hardware:
-        return load_profile(DEFAULT_PROFILE if profile is None else profile)
+        return with_idle(load_profile(DEFAULT_PROFILE if profile is None else profile), idle_watts, low_idle)
     if profile is not None:
         raise InputError("Give either --profile, or --model with --gpu, not both.")
     if not {"model", "gpu"} <= hardware.keys():
@@ -113,5 +135,6 @@ def _resolve(profile: str | None, hardware: dict[str, Any], arguments: dict[str,
     from sweetspot.hardware.derivation import derive_profile
     from sweetspot.hardware.work import OperatingPoint
 
-    point = {name: arguments[name] for name in OperatingPoint._fields if arguments.get(name)}
-    return derive_profile(**hardware, at=OperatingPoint(**point))
+    at = OperatingPoint(**{name: each for name, each in zip(OperatingPoint._fields, lengths, strict=True) if each})
+    replica_watts = idle_watts and idle_watts * hardware.get("tensor_parallel", 1)
+    return with_idle(derive_profile(**hardware, at=at), replica_watts, low_idle)

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from sweetspot.profile import Profile
 from sweetspot.uncertainty import WARNINGS
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Write one JSON object to standard output.")
@@ -22,10 +23,33 @@ def warn(message: str) -> None:
     click.echo(f"Warning: {message}", err=True)
 
 
-def print_warnings(codes: Iterable[str]) -> None:
-    """Explain each warning code on standard error."""
-    for code in codes:
-        warn(f"{WARNINGS.get(code, 'See the provenance of the profile.')} [{code}]")
+def print_warnings(codes: Iterable[str], profile: Profile | None = None) -> None:
+    """Explain each warning code on standard error, with the figures of the profile that raised it."""
+    texts = {code: WARNINGS.get(code, "See the provenance of the profile.") for code in codes}
+    if profile and "weights_do_not_fit" in texts:
+        texts.pop("exceeds_memory", None)
+        count = profile.gpus_to_fit
+        texts["weights_do_not_fit"] += (
+            f" They would fit on {count} GPUs ({profile.gpu}): give --tensor-parallel {count}."
+            if count
+            else " No split among such GPUs holds them. Choose a GPU with more memory, or a smaller --weight-dtype."
+        )
+    if profile and "exceeds_context" in texts:
+        texts["exceeds_context"] += f" The context is {profile.context_tokens:,} tokens, input and output together."
+    for code, text in texts.items():
+        warn(f"{text} [{code}]")
+
+
+def print_unfit(profile: Profile) -> None:
+    """Head the figures of a set-up that cannot run."""
+    if "weights_do_not_fit" in profile.warnings:
+        needed = f"need {profile.gpus_to_fit} GPUs" if profile.gpus_to_fit else "need a larger GPU"
+        click.echo(f"This cannot run: the weights do not fit, and {needed}. If the memory sufficed:")
+
+
+def percentiles(median: float | None, tail: float | None, unit: str = "") -> str:
+    """The median and the 95th percentile."""
+    return "unknown" if median is None else f"{figure(median)} / {figure(tail, unit)}"
 
 
 def figure(value: float | None, unit: str = "") -> str:

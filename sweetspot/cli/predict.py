@@ -8,14 +8,11 @@ from sweetspot.cli.options import (
     TOKENS,
     cached_option,
     concurrency_option,
-    idle_watts_option,
     input_option,
-    low_idle_option,
     pace_option,
     profile_options,
-    with_idle,
 )
-from sweetspot.cli.output import figure, json_option, print_json, print_rows, print_warnings
+from sweetspot.cli.output import figure, json_option, print_json, print_rows, print_unfit, print_warnings
 from sweetspot.prediction import predict
 from sweetspot.profile import Profile
 
@@ -27,8 +24,6 @@ from sweetspot.profile import Profile
 @cached_option
 @pace_option
 @profile_options
-@idle_watts_option
-@low_idle_option
 @json_option
 def command(
     input_tokens: int,
@@ -37,12 +32,9 @@ def command(
     cached_tokens: int,
     pace_ms: float,
     profile: Profile,
-    idle_watts: float | None,
-    low_idle: bool,
     as_json: bool,
 ) -> None:
     """Predict the GPU joules of one request."""
-    profile = with_idle(profile, idle_watts, low_idle)
     p = predict(
         input_tokens,
         output_tokens,
@@ -51,7 +43,7 @@ def command(
         pace_ms=pace_ms,
         profile=profile,
     )
-    print_warnings(p.warnings)
+    print_warnings(p.warnings, profile)
     if as_json:
         print_json(asdict(p))
         return
@@ -59,6 +51,7 @@ def command(
     def share(joules: float) -> str:
         return f"{figure(joules, 'J')} ({joules / p.energy_joules:.0%})" if p.energy_joules else "0 J"
 
+    print_unfit(profile)
     cached = f" ({cached_tokens:,} cached)" if cached_tokens else ""
     load = f"{p.concurrency:,g} in flight" + (", full load" if concurrency is None else "")
     load += f", a pace of {pace_ms:g} ms" if pace_ms else ""

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from sweetspot.cli.options import profile_options
-from sweetspot.cli.output import figure, json_option, print_json, print_rows
+from sweetspot.cli.output import figure, json_option, print_json, print_rows, print_warnings
 from sweetspot.profile import DEFAULT_PROFILE, Profile
 from sweetspot.profile_file import load_profile, profile_names, save_profile
 
@@ -22,6 +22,7 @@ def command(profile: Profile, output: Path | None, as_json: bool) -> None:
     given = click.get_current_context().params
     one = output or given["profile"] or given["model"]
     profiles = [profile] if one else [load_profile(name) for name in profile_names()]
+    print_warnings((code for code in profile.warnings if code == "weights_do_not_fit"), profile)
     if output:
         save_profile(profile, output)
     if as_json:

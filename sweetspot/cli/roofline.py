@@ -62,7 +62,7 @@ def command(
         f"{shape.name} on {f'{gpus} × ' if gpus > 1 else ''}{sheet.name}, {input_tokens:,} in and {output_tokens:,} out"
     )
     warnings = predict(input_tokens, output_tokens, concurrency=loads, profile=timing).warnings
-    print_warnings(warnings)
+    print_warnings(warnings, timing)
     if plot:
         from sweetspot.charts import draw_roofline
 

@@ -11,43 +11,46 @@ from rich.progress import track
 from serving.config import SchedulingSettings, load_config
 from serving.simulation.comparison import Outcome, compare, packing, policies
 from serving.simulation.replay import replay
-from serving.simulation.sizing import MAX_REPLICAS, Hour, recommend
-from sweetspot.cli.options import PACE_MS, ListOf, Number, idle_watts_option, low_idle_option, with_idle
-from sweetspot.cli.output import figure, json_option, print_json, print_table, print_warnings, warn
+from serving.simulation.sizing import Hour, recommend
+from sweetspot.cli.log_options import log_options, max_batch_option, replicas_option, target_option
+from sweetspot.cli.options import PACE_MS, ListOf, Number, choice_options, chosen_profile
+from sweetspot.cli.output import (
+    figure,
+    json_option,
+    percentiles,
+    print_json,
+    print_table,
+    print_unfit,
+    print_warnings,
+    warn,
+)
 from sweetspot.errors import InputError
 from sweetspot.prediction import predict
-from sweetspot.profile import DEFAULT_PROFILE, Profile
-from sweetspot.profile_file import load_profile
-from sweetspot.quantities import parse_seconds
-from sweetspot.traffic.log import read_request_log
+from sweetspot.profile import Profile
+from sweetspot.traffic.estimate import queued_warnings
+from sweetspot.traffic.log import RequestLog
 
 _PATH = click.Path(path_type=Path)
 
 
 @click.command("simulate")
-@click.argument("trace", type=_PATH)
-@click.option("--config", type=_PATH, help="The gateway's config file: its profile, replicas and scheduling.")
-@click.option("--model", help="Which of the config's models, if it has several.")
-@click.option("--profile", metavar="NAME_OR_FILE", help="Use this profile instead.")
-@click.option("--replicas", type=click.IntRange(1, MAX_REPLICAS), help="Use this many replicas instead.")
-@click.option("--target-token-ms", type=Number(0.1, 1e6), help="Pack to this time a token instead.")
-@idle_watts_option
-@low_idle_option
+@log_options
+@click.option("--config", type=_PATH, help="The gateway's config file; --model then names one of its models.")
+@choice_options
+@replicas_option
+@max_batch_option
+@target_option
 @click.option("--pace-ms", type=ListOf(PACE_MS), help="Times between tokens to compare.")
 @click.option("--deadlines", type=ListOf(Number(0, 86_400)), help="Seconds of holding to compare.")
 @click.option("--flex-share", type=Number(0, 1), default=1.0, help="The share of requests that can wait.")
-@click.option("--rate", type=Number(1e-3, 1e6), help="Replace the arrivals with random ones, this many a second.")
-@click.option("--duration", metavar="1h", help="With --rate, repeat or cut the trace to fill this time.")
 @click.option("--known-lengths", is_flag=True, help="Let the policies see output lengths, as an exact cap would.")
 @click.option("--plot", type=_PATH, help="Draw joules against latency to a PNG, SVG or PDF.")
 @json_option
 def command(
-    trace: Path,
+    log: RequestLog,
     pace_ms: list[float] | None,
     deadlines: list[float] | None,
     flex_share: float,
-    rate: float | None,
-    duration: str | None,
     known_lengths: bool,
     plot: Path | None,
     as_json: bool,
@@ -55,18 +58,13 @@ def command(
 ) -> None:
     """Replay a request log through the gateway's scheduling policies, with no GPU.
 
-    TRACE has the columns input_tokens, output_tokens and start_s, or those of Azure's traces.
+    LOG has the columns input_tokens, output_tokens and start_s. Options override what --config says.
     """
-    if duration is not None and rate is None:
-        raise InputError("--duration needs --rate.")
     if plot:
         from sweetspot.charts import check_path
 
         check_path(plot)
-    profile, replicas, settings = _set_up(**set_up)
-    log = read_request_log(trace)
-    if rate is not None:
-        log = log.at_rate(rate, None if duration is None else parse_seconds(duration, "--duration"))
+    profile, replicas, settings = _set_up(log, **set_up)
     if deadlines and max(deadlines) > settings.max_deadline_s:
         warn(f"No request is held longer than max_deadline_s, which is {settings.max_deadline_s:g}.")
 
@@ -82,12 +80,10 @@ def command(
     warnings = predict(
         log.input_tokens, log.output_tokens, concurrency=busiest, cached_tokens=log.cached_tokens, profile=profile
     ).warnings
-    # The simulated engines admit only what fits beside the rest, so only a request alone can be too large.
-    if (log.input_tokens + log.output_tokens).max() <= (profile.kv_capacity_tokens or 0):
-        warnings = [code for code in warnings if code != "exceeds_memory"]
+    warnings = queued_warnings(warnings, log, profile)
     warnings += ["idle_unknown"] * (profile.idle_watts is None) + ["overloaded"] * (outcomes[0].first_token_p95_s > 60)
     warnings += ["idle_derived"] * ("idle_derived" in profile.warnings) + log.warnings()
-    print_warnings(warnings)
+    print_warnings(warnings, profile)
     title = f"Simulated: {len(log):,} requests over {figure(span_s, 's')}, {replicas} × {profile.name}"
     target_ms = packing(settings).target_token_ms
     if as_json:
@@ -95,6 +91,7 @@ def command(
         results = {"policies": [asdict(each) for each in outcomes], "hours": [asdict(each) for each in hours]}
         print_json({"source": "simulated", "profile": profile.name, **setting, **results, "warnings": warnings})
     else:
+        print_unfit(profile)
         click.echo(f"{title}\n")
         _print_outcomes(outcomes)
         click.echo(f"\nReplicas needed for a median of {target_ms:g} ms a token, with no holding:\n")
@@ -106,33 +103,30 @@ def command(
 
 
 def _set_up(
+    log: RequestLog,
     config: Path | None,
-    model: str | None,
-    profile: str | None,
     replicas: int | None,
+    max_batch: int | None,
     target_token_ms: float | None,
-    idle_watts: float | None,
-    low_idle: bool,
+    **choice: Any,
 ) -> tuple[Profile, int, SchedulingSettings]:
     settings = SchedulingSettings()
     if config is not None:
-        models = load_config(config).models
-        matches = [each for each in models if model in (None, each.name)]
+        models, derived = load_config(config).models, choice["gpu"] is not None
+        matches = [each for each in models if choice["model"] in (None, each.name) or (derived and len(models) == 1)]
         if len(matches) != 1:
             raise InputError(f"{config}: choose a model with --model, from: {', '.join(m.name for m in models)}.")
-        profile, settings = profile or matches[0].profile, matches[0].scheduling
-        replicas = replicas or len(matches[0].upstreams)
-    elif model is not None:
-        raise InputError("--model chooses among the models of --config. Give that too, or use --profile.")
-    if target_token_ms is not None:
-        settings = settings.model_copy(update={"target_token_ms": target_token_ms})
-    return with_idle(load_profile(profile or DEFAULT_PROFILE), idle_watts, low_idle), replicas or 1, settings
+        settings, replicas = matches[0].scheduling, replicas or len(matches[0].upstreams)
+        if not derived:
+            choice |= {"model": None, "profile": choice["profile"] or matches[0].profile}
+    elif choice["model"] is not None and choice["gpu"] is None:
+        raise InputError("--model needs --gpu, for a derived profile, or --config, to choose among its models.")
+    given = {"max_batch": max_batch, "target_token_ms": target_token_ms}
+    settings = settings.model_copy(update={name: value for name, value in given.items() if value is not None})
+    return chosen_profile(log.typical_lengths(), **choice), replicas or 1, settings
 
 
 def _print_outcomes(outcomes: list[Outcome]) -> None:
-    def pair(median: float, tail: float) -> str:
-        return f"{figure(median)} / {figure(tail)}"
-
     print_table(
         [
             "policy",
@@ -151,9 +145,9 @@ def _print_outcomes(outcomes: list[Outcome]) -> None:
                 figure(each.idle_joules),
                 f"{each.ratio:.2f}",
                 str(each.replicas_used),
-                pair(each.first_token_p50_s, each.first_token_p95_s),
-                pair(each.latency_p50_s, each.latency_p95_s),
-                pair(each.token_p50_ms, each.token_p95_ms),
+                percentiles(each.first_token_p50_s, each.first_token_p95_s),
+                percentiles(each.latency_p50_s, each.latency_p95_s),
+                percentiles(each.token_p50_ms, each.token_p95_ms),
             ]
             for each in outcomes
         ),

@@ -3,24 +3,20 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from sweetspot.cost import TERMS, Cost
+from sweetspot.cost import TERMS, Cost, weighted_sum
 from sweetspot.errors import InputError
 from sweetspot.fitting import regression
 from sweetspot.fitting.environment import Environment
-from sweetspot.fitting.regression import Floats, held_out_ratios, mape_percent, ratios, solve
-from sweetspot.fitting.runs import Cell, Run, by_cell
+from sweetspot.fitting.regression import Floats, Rows, best_cost, held_out_ratios, mape_percent, ratios, solve
+from sweetspot.fitting.runs import Run, by_cell
 from sweetspot.profile import FittedRange, Observation, Profile
 
 LEAST_CELLS = 3
-FORMS = {
-    "linear": ("output", "input", "fixed"),
-    "five_term": TERMS[:5],
-    "six_term": TERMS[:6],
-    "sweetspot": TERMS,
-}
+_BASELINES = {"linear": ("output", "input", "fixed"), "five_term": TERMS[:5], "six_term": TERMS[:6]}
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +30,7 @@ class Fit:
     profile: Profile
     rows: int
     scores: dict[str, Score]
-    """By the names in `FORMS`; the profile is the form `sweetspot`."""
+    """Those of simpler forms, and the profile's under `sweetspot`."""
     time_score: Score | None
     ended_score: Score | None
     """For requests that have ended, whose real seconds are known. The other scores must predict the seconds too."""
@@ -54,30 +50,38 @@ def fit_profile(runs: Sequence[Run], name: str, environment: Environment | None 
             f"The runs cover {len(groups)} of the {LEAST_CELLS} or more different cells that a fit needs, and cannot "
             f"identify its {len(TERMS)} terms. Vary input_tokens, output_tokens and concurrency."
         )
-    cells = [run.cell for run in runs]
+    cells = np.array([run.cell for run in runs], dtype=np.float64)
     joules = np.array([run.energy_joules / run.requests for run in runs])
     timed = [run.duration_s / run.requests for run in runs if run.duration_s is not None]
     seconds = np.array(timed) if len(timed) == len(runs) else None
+    base_watts = None if seconds is None else regression.base_watts(cells, joules, seconds, environment.idle_watts)
 
-    scores = {form: _score(cells, joules, terms) for form, terms in FORMS.items() if form != "sweetspot"}
-    energy, time, base_watts, time_score, ended_score = solve(cells, joules), None, None, None, None
-    if seconds is not None:
-        time, timed_out = solve(cells, seconds), held_out_ratios(cells, seconds)
-        time_score = Score(mape_percent(ratios(time, cells, seconds)), mape_percent(timed_out))
-        base_watts = regression.base_watts(cells, joules, seconds, environment.idle_watts)
-    if time is None or seconds is None or base_watts is None:
-        held_out = held_out_ratios(cells, joules)
-    else:
-        base_joules = base_watts * seconds
-        work, ended = solve(cells, joules, known=base_joules), held_out_ratios(cells, joules, known=base_joules)
-        energy = Cost(**{term: getattr(work, term) + base_watts * getattr(time, term) for term in TERMS})
-        ended_score = Score(mape_percent(ratios(work, cells, joules) + base_joules / joules), mape_percent(ended))
-        held_out = ended + base_joules / joules * (timed_out - 1)
-    scores["sweetspot"] = Score(mape_percent(ratios(energy, cells, joules)), mape_percent(held_out))
+    def fitted(rows: Rows) -> tuple[Cost, Cost]:
+        """The energy and the time."""
+        if seconds is None:
+            return best_cost(cells[rows], joules[rows]), Cost()
+        work = best_cost(cells[rows], joules[rows], known=(base_watts or 0) * seconds[rows])
+        time = best_cost(cells[rows], seconds[rows], expert_share=work.expert_share)
+        return weighted_sum([(work, 1), (time, base_watts or 0)]), time
+
+    def judged(costs: tuple[Cost, Cost], rows: Rows) -> Floats:
+        """Predicted over measured: the joules, the seconds, and the joules given the real seconds."""
+        taken_s = np.ones(rows.sum()) if seconds is None else seconds[rows]
+        of_joules, of_seconds = ratios(costs[0], cells[rows], joules[rows]), ratios(costs[1], cells[rows], taken_s)
+        base_share = (base_watts or 0) * taken_s / joules[rows]
+        return np.array([of_joules, of_seconds, of_joules + base_share * (1 - of_seconds)])
+
+    everything = np.ones(len(runs), dtype=bool)
+    energy, time = fitted(everything)
+    unseen = regression.cross_validate(cells, lambda seen, held: judged(fitted(seen), held))
+    pairs = zip(judged((energy, time), everything), unseen, strict=True)
+    score, time_score, ended_score = (Score(*map(mape_percent, pair)) for pair in pairs)
+    scores = {form: _score(cells, joules, terms) for form, terms in _BASELINES.items()} | {"sweetspot": score}
+    held_out = unseen[0]
     unidentified = regression.unidentified_terms(cells, joules)
     repeats = {cell: [run.energy_joules / run.requests for run in group] for cell, group in groups.items()}
     spreads = [spread_percent(each) for each in repeats.values() if len(each) > 1]
-    fitted_range = FittedRange(*((min(values), max(values)) for values in zip(*cells, strict=True)))
+    fitted_range = FittedRange(*((min(values), max(values)) for values in zip(*groups, strict=True)))
     profile = Profile(
         name=name,
         source="measured",
@@ -87,7 +91,7 @@ def fit_profile(runs: Sequence[Run], name: str, environment: Environment | None 
             + (f" Measured: {environment.in_words()}." if environment.in_words() else "")
         ),
         energy=energy,
-        time=time,
+        time=None if seconds is None else time,
         base_watts=base_watts,
         full_load=fitted_range.concurrency[1],
         fitted_range=fitted_range,
@@ -106,8 +110,8 @@ def fit_profile(runs: Sequence[Run], name: str, environment: Environment | None 
         profile=profile,
         rows=len(runs),
         scores=scores,
-        time_score=time_score,
-        ended_score=ended_score,
+        time_score=None if seconds is None else time_score,
+        ended_score=None if base_watts is None else ended_score,
         worst_cv_percent=float(100 * np.abs(held_out - 1).max()),
         range_coverage=_coverage(cells, held_out),
         repeat_spread_percent=statistics.fmean(spreads) if spreads else None,
@@ -119,12 +123,12 @@ def spread_percent(values: Sequence[float]) -> float:
     return 100 * statistics.stdev(values) / statistics.fmean(values)
 
 
-def _score(cells: Sequence[Cell], values: Floats, terms: Sequence[str]) -> Score:
+def _score(cells: Floats, values: Floats, terms: Sequence[str]) -> Score:
     in_sample = ratios(solve(cells, values, terms), cells, values)
-    return Score(mape_percent(in_sample), mape_percent(held_out_ratios(cells, values, terms)))
+    return Score(mape_percent(in_sample), mape_percent(held_out_ratios(cells, values, partial(solve, terms=terms))))
 
 
-def _coverage(cells: Sequence[Cell], held_out: Floats) -> float:
+def _coverage(cells: Floats, held_out: Floats) -> float:
     folds = regression.folds(cells)
     inside = 0
     for fold in np.unique(folds):

@@ -1,7 +1,7 @@
 """Non-negative least squares on relative error, and its cross-validation."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,60 +11,111 @@ from sweetspot.cost import TERMS, Cost
 from sweetspot.fitting.runs import Cell
 
 Floats = NDArray[np.float64]
+Cells = Sequence[Cell] | Floats
+Rows = NDArray[np.bool_]
 
 COVERAGE = 0.9
-_MOST_FOLDS = 500
+# Each fold is a fit to nearly all the runs, so many runs get few folds, and the time grows only with their number.
+_LEAST_FOLDS, _RUNS_TIMES_FOLDS = 10, 20_000
 # A column whose part outside the others' span is this small would take its coefficient from noise.
 _INDEPENDENT = 2e-3
 # Where terms cannot be told apart, the earlier one in this order takes their joules.
 _PLAINEST_FIRST = ("output", "input", "step", "fixed", "input_output", "output_squared", "input_squared", "cached")
+_LEAST_CELLS_FOR_MORE_TERMS = 12
+# A dense model's steps also grow a little with the batch. Experts must explain far more of the error than that does.
+_EXPERTS_LEAVE = 0.4
 
 
-def design_matrix(cells: Sequence[Cell], terms: Sequence[str] = TERMS) -> Floats:
+def design_matrix(cells: Cells, terms: Sequence[str] = TERMS, expert_share: float = 0) -> Floats:
     """[cells, terms]: what each cell would cost if that term's coefficient were 1 and the others 0."""
-    i, o, b, c = np.array(cells, dtype=np.float64).T
-    return np.column_stack([Cost(**{term: 1.0}).request(i, o, b, c) for term in terms])
+    i, o, b, c = np.asarray(cells, dtype=np.float64).T
+    return np.column_stack([Cost(**{term: 1.0}, expert_share=expert_share).request(i, o, b, c) for term in terms])
 
 
-def solve(cells: Sequence[Cell], values: Floats, terms: Sequence[str] = TERMS, known: Floats | float = 0) -> Cost:
-    """The coefficients with the least squared relative errors, for what `known` leaves of each request's value."""
+def solve(cells: Cells, values: Floats, terms: Sequence[str] = TERMS) -> Cost:
+    """The coefficients of these terms that have the least squared relative errors."""
     terms = sorted(terms, key=_PLAINEST_FIRST.index)
-    coefficients = solve_relative(design_matrix(cells, terms) / values[:, None], 1 - known / values)
+    coefficients = solve_relative(design_matrix(cells, terms) / values[:, None])
     return Cost(**dict(zip(terms, coefficients.tolist(), strict=True)))
 
 
-def base_watts(cells: Sequence[Cell], joules: Floats, seconds: Floats, idle_watts: float | None) -> float | None:
+def best_cost(cells: Cells, values: Floats, known: Floats | float = 0, expert_share: float | None = None) -> Cost:
+    """As `solve`, for what `known` leaves of each value, and with terms for waves and experts where they earn a place.
+
+    `expert_share` is searched for unless it is given; 0 is a dense model.
+    """
+    cells, wanted = np.asarray(cells, dtype=np.float64), 1 - known / values
+    plain = design_matrix(cells, _PLAINEST_FIRST) / values[:, None]
+    distinct = int(_cell_numbers(cells).max()) + 1
+
+    def fitted(wave: bool, share: float) -> tuple[float, Cost]:
+        more = ["wave"] * wave + ["expert_step"] * bool(share)
+        relative = np.hstack([plain, design_matrix(cells, more, share) / values[:, None]]) if more else plain
+        coefficients = solve_relative(relative, wanted)
+        error = float(np.mean((relative @ coefficients - wanted) ** 2)) + 1e-10  # so that rounding earns nothing
+        terms = dict(zip((*_PLAINEST_FIRST, *more), coefficients.tolist(), strict=True))
+        return error, Cost(**terms, expert_share=share if terms.get("expert_step") else 0.0)
+
+    if distinct < _LEAST_CELLS_FOR_MORE_TERMS:
+        return fitted(False, 0)[1]
+    if expert_share is None:
+        share = _least_share(lambda share: fitted(True, share)[0])
+        expert_share = share if fitted(True, share)[0] < _EXPERTS_LEAVE * fitted(True, 0)[0] else 0
+    (error, cost), (wave_error, wave_cost) = fitted(False, expert_share), fitted(True, expert_share)
+    return wave_cost if distinct * math.log(error / wave_error) > math.log(distinct) else cost  # Schwarz's criterion
+
+
+def _least_share(error_at: Callable[[float], float]) -> float:
+    """From about 1/256 to 1/2: the best power of two, then ever closer neighbours."""
+    error, share = min((error_at(2.0**-power), 2.0**-power) for power in range(2, 9))
+    for stride in (2 ** (1 / 2), 2 ** (1 / 4), 2 ** (1 / 8), 2 ** (1 / 16)):
+        error, share = min((error, share), *((error_at(near), near) for near in (share * stride, share / stride)))
+    return share
+
+
+def base_watts(cells: Cells, joules: Floats, seconds: Floats, idle_watts: float | None) -> float | None:
     """The idle power where it is known; else what the runs show a second to cost, if they can tell."""
     least_watts = float((joules / seconds).min())
     if idle_watts is not None:
         return min(idle_watts, least_watts)
-    columns = np.column_stack([design_matrix(cells, _PLAINEST_FIRST), seconds])
+    # Seconds would stand in for the experts, were those left out.
+    share = best_cost(cells, joules).expert_share
+    columns = np.column_stack([design_matrix(cells, (*_PLAINEST_FIRST, "expert_step"), share), seconds])
     watts = float(solve_relative(columns / joules[:, None])[-1])
     return watts if 0 < watts < least_watts else None
 
 
-def folds(cells: Sequence[Cell]) -> NDArray[np.intp]:
-    """Each run's fold: one a cell, until there are so many cells that they must share."""
-    return np.unique(np.array(cells), axis=0, return_inverse=True)[1].ravel() % _MOST_FOLDS
+def folds(cells: Cells) -> NDArray[np.intp]:
+    """Each run's fold: one a cell, until there are so many runs that cells must share."""
+    numbers = _cell_numbers(np.asarray(cells))
+    shuffled = np.random.default_rng(0).permutation(numbers.max() + 1)
+    return np.asarray(shuffled[numbers] % max(_LEAST_FOLDS, _RUNS_TIMES_FOLDS // len(numbers)))
 
 
-def held_out_ratios(
-    cells: Sequence[Cell], values: Floats, terms: Sequence[str] = TERMS, known: Floats | float = 0
-) -> Floats:
-    """Predicted over measured for each run, from a fit that saw no run of its cell. `known` is not predicted."""
-    relative = design_matrix(cells, sorted(terms, key=_PLAINEST_FIRST.index)) / values[:, None]
+def _cell_numbers(cells: Floats) -> NDArray[np.intp]:
+    """The same number for the runs of one cell, counting from 0."""
+    order = np.lexsort(cells.T)
+    numbers = np.zeros(len(cells), dtype=np.intp)
+    numbers[order[1:]] = np.cumsum(np.diff(cells[order], axis=0).any(axis=1))
+    return numbers
+
+
+def cross_validate(cells: Cells, predict: Callable[[Rows, Rows], Floats]) -> Floats:
+    """What `predict(seen, held)` gives for each run from runs of other cells. Its last axis is the held runs."""
     fold_of = folds(cells)
-    ratios = known / values
-    wanted = 1 - ratios
-    for fold in np.unique(fold_of):
-        held = fold_of == fold
-        ratios[held] += relative[held] @ solve_relative(relative[~held], wanted[~held])
-    return ratios
+    parts = [predict(fold_of != fold, fold_of == fold) for fold in np.unique(fold_of)]
+    return np.concatenate(parts, axis=-1)[..., np.argsort(np.argsort(fold_of, kind="stable"))]
 
 
-def ratios(cost: Cost, cells: Sequence[Cell], values: Floats) -> Floats:
+def held_out_ratios(cells: Cells, values: Floats, fit: Callable[[Floats, Floats], Cost] = best_cost) -> Floats:
+    """Predicted over measured for each run, from a fit that saw no run of its cell."""
+    rows = np.asarray(cells, dtype=np.float64)
+    return cross_validate(rows, lambda seen, held: ratios(fit(rows[seen], values[seen]), rows[held], values[held]))
+
+
+def ratios(cost: Cost, cells: Cells, values: Floats) -> Floats:
     """Predicted over measured."""
-    return np.array([cost.request(*cell) for cell in cells], dtype=np.float64) / values
+    return np.asarray(cost.request(*np.asarray(cells, dtype=np.float64).T) / values)
 
 
 def mape_percent(ratios: Floats) -> float:
@@ -78,7 +129,7 @@ def relative_error(held_out: Floats) -> float:
     return float(np.expm1(misses[rank - 1]))
 
 
-def unidentified_terms(cells: Sequence[Cell], values: Floats) -> tuple[str, ...]:
+def unidentified_terms(cells: Cells, values: Floats) -> tuple[str, ...]:
     """The terms that the others can stand in for on these cells. One that no cell pays is not among them."""
     unit = _unit_columns(design_matrix(cells) / values[:, None])[0]
     return tuple(
@@ -91,10 +142,11 @@ def unidentified_terms(cells: Sequence[Cell], values: Floats) -> tuple[str, ...]
 def solve_relative(relative: Floats, wanted: Floats | float = 1) -> Floats:
     """The x ≥ 0 that brings `relative @ x` nearest to `wanted`. A column that earlier ones can stand in for gets 0."""
     unit, norms = _unit_columns(relative)
-    small = np.asarray(np.linalg.qr(unit, mode="r"))  # the same angles between columns, in at most eight rows
+    small = np.asarray(np.linalg.qr(unit, mode="r"))  # the same angles between columns, in a few rows
     kept: list[int] = []
-    for k in range(unit.shape[1]):
-        if _independent(small[:, k], small[:, kept]):
+    for k in np.flatnonzero(unit.any(axis=0)).tolist():
+        # The diagonal is a column's part outside all the earlier ones, which is no more than that outside the kept.
+        if (k < len(small) and abs(small[k, k]) > _INDEPENDENT) or _independent(small[:, k], small[:, kept]):
             kept.append(k)
     coefficients = np.zeros(unit.shape[1])
     coefficients[kept] = nnls(unit[:, kept], wanted * np.ones(len(unit)), maxiter=1000)[0] / norms[kept]

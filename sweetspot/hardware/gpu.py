@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sweetspot.errors import InputError
-from sweetspot.files import read_json
+from sweetspot.files import read_json, read_own_json
 
 _REQUIRED = ("tflops_16bit", "bandwidth_gb_s", "power_watts", "memory_gb")
 
@@ -34,7 +34,7 @@ class Gpu:
 
 def load_gpu(name_or_path: str | os.PathLike[str]) -> Gpu:
     text = os.fspath(name_or_path)
-    table = read_json(Path(__file__).with_name("gpus.json"))
+    table = read_own_json(Path(__file__).with_name("gpus.json"))
     for key, sheet in table.items():
         if _plain(text) in (_plain(key), _plain(key.rpartition("-")[2]), _plain(sheet["name"])):
             return Gpu(key=key, **sheet)

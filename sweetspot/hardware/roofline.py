@@ -56,12 +56,12 @@ def roofline(
     flops = work.prefill_flops.prefill(i) + work.attention_flops.prefill(i)
     # A prompt by itself also pays for reading the weights once, however short it is.
     seconds = max(time.prefill(i), time.step_at(i))
-    phases = [phase("prefill", 1, flops, work.weight_bytes.step_at(i) + i * shape.kv_bytes_per_token, seconds)]
+    moved = work.weight_bytes.step_at(i) + shape.request_bytes(i)
+    phases = [phase("prefill", 1, flops, moved, seconds)]
     for b in loads:
-        attended = (i + o / 2) * o * shape.attended_share(i, i + o)
-        flops = work.decode_flops.decode(i, o, b) + attended * shape.pair_flops
-        moved = work.weight_bytes.decode(i, o, b) + work.kv_bytes.decode(i, o, b)
-        phases.append(phase("decode", b, flops, moved, time.decode(i, o, b)))
+        flops = work.decode_flops.decode(i, o, b) + (i + o / 2) * o * shape.pair_flops(i, i + o)
+        moved = work.weight_bytes.step_share(b) * o + work.kv_bytes.decode(i, o, b)
+        phases.append(phase("decode", b, flops, moved, time.decode(i, o, b) - time.wave / b))
     return Roofline(
         peak_tflops=peak / 1e12, bandwidth_gb_s=bandwidth / 1e9, ridge_flops_per_byte=peak / bandwidth, phases=phases
     )

@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -84,7 +84,7 @@ def good_enough(cells: Sequence[Cell], runs: Sequence[Run], target_error_percent
     joules = np.array([run.energy_joules / run.requests for run in runs])
     if regression.mape_percent(regression.held_out_ratios(measured, joules)) > target_error_percent:
         return False
-    energy = regression.solve(measured, joules)
+    energy = regression.best_cost(measured, joules)
     seen, everywhere = _relative_rows(measured, energy), _relative_rows(cells, energy)
     scale = np.linalg.norm(everywhere, axis=0) + 1e-300
     covariance = np.linalg.inv((seen / scale).T @ (seen / scale) + 1e-9 * np.eye(len(TERMS)))
@@ -110,8 +110,8 @@ def _best_guess(runs: Sequence[Run], warm_up: Sequence[Run], resource: str) -> C
     """The fit so far. While the runs leave terms open, the prior scaled to them stands in."""
     cells, values = _per_request(runs, resource)
     if len(set(cells)) > len(TERMS) and not regression.unidentified_terms(cells, values):
-        return regression.solve(cells, values)
-    prior: Cost = getattr(load_profile(_PRIOR), resource)
+        return regression.best_cost(cells, values)
+    prior: Cost = replace(getattr(load_profile(_PRIOR), resource), wave=0.0)  # a wave is mostly the host's
     cells, values = _per_request([*warm_up, *runs], resource)
     if not cells:
         return prior

@@ -5,6 +5,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import pairwise
@@ -28,6 +29,7 @@ _REFUSALS_IN_A_ROW = 8
 _ABOVE_IDLE = 1.05
 _SLOW_METER_S = 0.9
 _WARM_UP_SHARE = 0.1  # of a time budget, for any one prompt
+_LARGEST_STEP_TOKENS, _BATCH_STEPS = 16_384, 4
 _SPENT = "the budget is spent"
 _SHARED = "Something else may be using the GPU, and its energy would be counted:"
 
@@ -72,6 +74,7 @@ class Sweep:
         self._window_s = plan.window_s
         self._budget = plan.budget or Budget()
         self._warm_up_runs: dict[Cell, Run] = {}
+        self._warm: set[Cell] = set()
 
     def run(self, target: Target, meter: Meter) -> Outcome:
         with Recorder(meter) as self._recorder:
@@ -153,6 +156,18 @@ class Sweep:
         self._warm_up_runs[cell] = Run(cell, cell.concurrency, joules, seconds)
         return seconds
 
+    async def _warm_up_sizes(self, cell: Cell) -> None:
+        """An engine may compile a kernel for each size of step on its first use: the cell's prefill, and its batch."""
+        fresh_tokens = max(cell.input_tokens - cell.cached_tokens, 2)
+        together = min(cell.concurrency, math.ceil(_LARGEST_STEP_TOKENS / fresh_tokens))
+        shortest = min(each.input_tokens for each in self._plan.cells)
+        for size in (Cell(fresh_tokens, 2, together), Cell(shortest, _BATCH_STEPS, cell.concurrency)):
+            if size not in self._warm:
+                self._warm.add(size)
+                with suppress(Refused):  # the cell's own run will say why
+                    await self._driver.send(self._driver.bodies(size))
+                await self._recorder.tick_after(time.monotonic())  # so that the run is charged none of it
+
     async def _read_idle(self) -> None:
         await asyncio.sleep(self._window_s * 2 / 3)  # power falls for a while after load
         first, second = [await self._recorder.watts(self._window_s * 2 / 3) for _ in range(2)]
@@ -197,6 +212,7 @@ class Sweep:
 
     async def _run_cell(self, cell: Cell) -> Run:
         driver, recorder = self._driver, self._recorder
+        await self._warm_up_sizes(cell)
         prefixes = driver.prefixes(cell) if cell.cached_tokens else None
         if prefixes:
             await driver.send(

@@ -33,7 +33,7 @@ def records_table(records: Iterable[tuple[int, Record]], place: str, columns: Se
         lines.append(number)
         for path, value in _leaves(record):
             if path not in headings:
-                names = (path, path.rpartition(".")[2])
+                names = [path, path.rpartition(".")[2]]
                 headings[path] = next((n for n in names if any(c.unit_in(n) is not None for c in columns)), None)
             if headings[path]:
                 fields.setdefault(path, {})[row] = str(value).strip().replace("\n", "\\n")

@@ -8,6 +8,7 @@ from sweetspot.cost import Cost
 from sweetspot.pacing import step_gap_s
 
 DEFAULT_MAX_BATCH = 256
+MAX_REPLICAS = 1000
 
 
 class Timeline:
@@ -29,6 +30,8 @@ class SimulatedEngine:
         self, time: Cost, timeline: Timeline, max_batch: int = DEFAULT_MAX_BATCH, kv_tokens: float | None = None
     ) -> None:
         self.busy_s = self.rest_s = 0.0
+        self.expert_reads = 0.0
+        """How many times over the steps have read all the experts."""
         self._time, self._timeline, self._max_batch = time, timeline, max_batch
         self._kv_tokens, self._used_tokens = math.inf if kv_tokens is None else kv_tokens, 0.0
         self._now_s = -math.inf
@@ -41,6 +44,7 @@ class SimulatedEngine:
         self._waiting: deque[tuple[int, float, float, float, float]] = deque()
         self._paces: Counter[float] = Counter()  # of the running requests that have one
         self._first_token_step = 0.0  # the step that gives the latest arrival its first token
+        self._joined, self._joined_at_step = 0, 0.0  # the running requests that no step has served yet
 
     def add(
         self, now_s: float, number: int, input_tokens: float, output_tokens: float, cached: float, pace_s: float = 0
@@ -71,6 +75,8 @@ class SimulatedEngine:
                 steps = min(steps, span_s / gap_s) if gap_s else steps
             rest_s = max(0.0, span_s - steps * (first_s + growth_s * steps)) if gap_s else 0.0
             self._share += steps / size
+            if self._time.expert_share:
+                self.expert_reads += steps * self._time.experts_read(size)
             self._slope_s += 2 * growth_s * steps
             self.busy_s += span_s - rest_s
             self.rest_s += rest_s
@@ -98,6 +104,7 @@ class SimulatedEngine:
         _, number, slope_s, tokens, pace_s = heapq.heappop(self._running)
         self._slope_s = self._slope_s - slope_s if self._running else 0.0
         self._used_tokens -= tokens
+        self._joined = 0
         if pace_s:
             self._paces -= Counter((pace_s,))
         self._timeline.end_s[number] = self._now_s
@@ -119,7 +126,11 @@ class SimulatedEngine:
                 self._paces[pace_s] += 1
                 # An arrival cuts the rest short, on average by half.
                 self._first_token_step = max(self._first_token_step, self._steps + (0.5 if running else 1))
-            prefill_s = time.prefill(input_tokens, cached_tokens)
+            # Requests that join together pay for one wave, in proportion to their part of the batch.
+            joined, size = self._joined if self._steps == self._joined_at_step else 0, len(running)
+            self._joined, self._joined_at_step = joined + 1, self._steps
+            wave_share = (joined + 1) / (size + 1) - (joined / size if size else 0)
+            prefill_s = time.prefill(input_tokens, cached_tokens) + time.wave * wave_share
             self._now_s += prefill_s
             self.busy_s += prefill_s
             self._timeline.first_token_s[number] = self._now_s

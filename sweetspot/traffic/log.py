@@ -62,9 +62,17 @@ class RequestLog:
         coarse = whole and 1 < len(np.unique(np.asarray(self.start_s))) <= len(self) / 2
         return [*self.doubts, *["coarse_times"] * coarse]
 
+    def typical_lengths(self) -> tuple[float, float]:
+        """The input and output length of the request that the mean output token belongs to."""
+        weights = self.output_tokens + 1
+        inputs, outputs = np.average([self.input_tokens, self.output_tokens], axis=1, weights=weights).tolist()
+        return inputs, outputs
+
     def select(self, rows: NDArray[np.intp]) -> "RequestLog":
         times = (None if each is None else each[rows] for each in (self.start_s, self.end_s, self.deadline_s))
-        return RequestLog(self.input_tokens[rows], self.output_tokens[rows], self.cached_tokens[rows], *times)
+        lengths = self.input_tokens[rows], self.output_tokens[rows], self.cached_tokens[rows]
+        start_s, end_s, deadline_s = times
+        return RequestLog(*lengths, start_s, end_s, deadline_s, self.doubts)
 
     def at_rate(self, per_second: float, duration_s: float | None = None, seed: int = 0) -> "RequestLog":
         """The same lengths in order, repeated as needed to fill `duration_s`, with seeded Poisson arrivals."""
@@ -72,7 +80,9 @@ class RequestLog:
         if count > _MOST_REQUESTS:
             raise InputError(f"That rate and duration make {count:,} requests; the limit is {_MOST_REQUESTS:,}.")
         start_s = np.sort(np.random.default_rng(seed).uniform(0, count / per_second, count))
-        return replace(self.select(np.arange(count) % len(self)), start_s=start_s - start_s[0], end_s=None)
+        doubts = tuple(code for code in self.doubts if code != "time_unit_assumed")
+        lengths = self.select(np.arange(count) % len(self))
+        return replace(lengths, start_s=start_s - start_s[0], end_s=None, doubts=doubts)
 
 
 def read_request_log(path: Path, headings: Mapping[str, str] | None = None, time_unit: str | None = None) -> RequestLog:

@@ -1,12 +1,14 @@
 """The joules of one GPU that served given requests at given times."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from sweetspot.cost import Cost
 from sweetspot.power import CLOCK_MEMORY_S, activity_s, extra_joules, low_idle_drop_watts, quiet_share
 from sweetspot.profile import Profile
 from sweetspot.tables.values import Floats
+from sweetspot.traffic.batching import SimulatedEngine
 from sweetspot.traffic.log import RequestLog
 
 
@@ -22,6 +24,13 @@ class Served(NamedTuple):
     """The part of that time in which a pace kept the GPU idle."""
     stalled_s: float = 0.0
     """How much longer the rest of it was than the profile predicts; it is negative if the requests were quicker."""
+    expert_reads: float | None = None
+    """How many times over the steps read all the experts, if that is known better than from `concurrency`."""
+
+
+def served_by(engine: SimulatedEngine, concurrency: Floats, start_s: Floats, end_s: Floats) -> Served:
+    """For the requests that a simulated engine has run."""
+    return Served(concurrency, start_s, end_s, engine.busy_s + engine.rest_s, engine.rest_s, 0.0, engine.expert_reads)
 
 
 class Priced(NamedTuple):
@@ -33,15 +42,26 @@ class Priced(NamedTuple):
     """With low idle: the idle time in which the clocks stayed up."""
 
 
+def shares(cost: Cost, log: RequestLog, served: Served) -> Floats:
+    """Each request's joules or seconds."""
+    loads: Any = served.concurrency
+    each = np.asarray(cost.request(log.input_tokens, log.output_tokens, loads, log.cached_tokens))  # type: ignore[arg-type]
+    if not cost.expert_step or not served.expert_reads:
+        return each
+    # Under a changing load, steps read fewer experts than steps of the mean size would.
+    reads: Floats = log.output_tokens * cost.experts_read(loads) / loads
+    return np.asarray(each + cost.expert_step * reads * (served.expert_reads / reads.sum() - 1))
+
+
 def price(log: RequestLog, profile: Profile, served: Served) -> Priced:
     shape = (log.input_tokens, log.output_tokens, served.concurrency, log.cached_tokens)
-    each = np.asarray(profile.energy.request(*shape))  # type: ignore[arg-type]
+    each = shares(profile.energy, log, served)
     joules = float(each.sum()) + extra_joules(profile, served.stalled_s)
     busy_s = served.in_flight_s - served.rest_s
     drop_watts = low_idle_drop_watts(profile)
     if profile.time is None or not (profile.mixed_excess or drop_watts):
         return Priced(joules, busy_s)
-    working_s = np.asarray(profile.time.request(*shape))  # type: ignore[arg-type]
+    working_s = shares(profile.time, log, served)
     joules += profile.mixed_excess * _mixed_work_joules(each - (profile.base_watts or 0) * working_s, served)
     if not drop_watts or not served.in_flight_s:
         return Priced(joules, busy_s)

@@ -42,6 +42,15 @@ def run(*words):
             return Result(exit_.code, out.getvalue(), err.getvalue())
 
 
+def config(folder, family, **changes):
+    """The config.json that transformers writes for a family's defaults."""
+    import transformers
+
+    fields = json.loads(transformers.AutoConfig.for_model(family).to_json_string(use_diff=False)) | changes
+    (folder / "config.json").write_text(json.dumps(fields))
+    return folder / "config.json"
+
+
 def figures(*words):
     result = run(*words, "--json")
     assert result.status == 0, result.err

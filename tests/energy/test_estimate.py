@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sweetspot import load_profile, predict
+from sweetspot import Cost, load_profile, predict
 from sweetspot.profile_file import save_profile
 from sweetspot.traffic.batching import SimulatedEngine, Timeline
 from sweetspot.traffic.estimate import estimate
 from sweetspot.traffic.log import RequestLog, read_request_log
-from tests.energy.helpers import H200, REPLAY, figures, refusal, run
+from tests.energy.helpers import H200, MEASUREMENTS, REPLAY, figures, refusal, run
 
 PROFILE = load_profile(H200)
 
@@ -53,7 +53,8 @@ def test_the_engines_busy_time_is_the_sum_of_its_requests_shares(requests, max_b
         engine.add(now_s, number, i, o, 0)
     engine.advance(np.inf)
     own_s = sum(PROFILE.time.own(i, o) for _, i, o in requests)
-    assert engine.busy_s == pytest.approx(own_s + PROFILE.time.step * sum(timeline.step_share))
+    waves = (engine.busy_s - own_s - PROFILE.time.step * sum(timeline.step_share)) / PROFILE.time.wave
+    assert 1 - 1e-6 <= waves <= len(requests) + 1e-6
     for (_, _, o), share in zip(requests, timeline.step_share, strict=True):
         assert o / max_batch - 1e-6 <= share <= o + 1e-6
 
@@ -114,3 +115,56 @@ def test_times_cut_to_minutes_are_warned_of(tmp_path):
     (tmp_path / "log.csv").write_text("\n".join(["id,timestamp,input,output", *rows]))
     result = figures("estimate", tmp_path / "log.csv", "--profile", H200)
     assert (result["requests"], result["warnings"]) == (10, ["coarse_times"])
+
+
+def test_latency_stands_beside_the_joules(tmp_path):
+    (path := tmp_path / "log.csv").write_text("input_tokens,output_tokens,start_s\n512,200,0.5\n512,200,60.5\n")
+    simulated, alone = figures("estimate", path, "--profile", H200), predict(512, 200, concurrency=1, profile=H200)
+    assert simulated["latency_p50_s"] == pytest.approx(alone.latency_s)
+    assert simulated["first_token_p50_s"] + 0.2 * simulated["token_p50_ms"] == pytest.approx(alone.latency_s)
+    crowd = figures("estimate", path, "--profile", H200, "--concurrency", 32)
+    assert crowd["latency_p50_s"] == pytest.approx(predict(512, 200, concurrency=32, profile=H200).latency_s)
+    path.write_text("input_tokens,output_tokens,start_s,end_s\n512,200,0,8\n")
+    logged = figures("estimate", path, "--profile", H200)
+    assert (logged["first_token_p50_s"], logged["token_p50_ms"], logged["latency_p95_s"]) == (None, 40, 8)
+    assert "40.0 / 40.0 ms" in run("estimate", path, "--profile", H200).out
+
+
+def test_a_what_if_leads_with_the_whole_over_one_span(tmp_path):
+    (path := tmp_path / "log.csv").write_text("input_tokens,output_tokens,start_s\n4000,20,0.5\n4000,20,30.5\n")
+    line = ("estimate", path, "--profile", H200, "--what-if-max-input-tokens", 100)
+    result = figures(*line)
+    what_if = result["what_if"]
+    long, short = (predict(i, 20, concurrency=1, profile=H200) for i in (4000, 100))
+    saved = long.energy_joules - short.energy_joules - PROFILE.idle_watts * (long.latency_s - short.latency_s)
+    assert (what_if["difference_total_joules"], what_if["span_s"]) == pytest.approx((-2 * saved, result["span_s"]))
+    headline = next(text for text in run(*line).out.splitlines() if text.startswith("Difference"))
+    assert f"({-2 * saved / result['total_joules']:+.1%})" in headline
+
+
+@pytest.mark.parametrize("ends", [False, True])
+def test_a_mixture_reads_the_experts_of_each_steps_own_batch(ends):
+    """Sixty-three requests leave after 10 steps, and one goes on alone for 90."""
+    energy = Cost(step=1, expert_step=10, expert_share=1 / 16)
+    time = Cost(step=1e-3, expert_step=1e-2, expert_share=1 / 16)
+    outputs = np.array([100.0] + [10] * 63)
+    end_s = 10 * time.step_at(64) + (outputs - 10) * time.step_at(1)
+    log = RequestLog(np.ones(64), outputs, np.zeros(64), np.zeros(64), end_s if ends else None)
+    result = estimate(log, replace(PROFILE, energy=energy, time=time, mixed_excess=0))
+    assert result.energy_joules == pytest.approx(10 * energy.step_at(64) + 90 * energy.step_at(1))
+    assert result.span_s == pytest.approx(end_s[0])
+
+
+def test_the_commands_agree_given_the_same_flags(tmp_path):
+    (path := tmp_path / "log.csv").write_text("at,a,b\n" + "".join(f"{70 * k},{300 + k},90\n" for k in range(99)))
+    flags = ("--columns", "start_s=at,input_tokens=a,output_tokens=b", "--time-unit", "ms", "--max-batch", 64)
+    flags += ("--model", MEASUREMENTS / "models/qwen3-30b-a3b.json", "--gpu", "h200", "--tensor-parallel", 2)
+    flags += ("--idle-watts", 90, "--kv-dtype", "fp8", "--weight-dtype", "fp8")
+    [row] = figures("compare", path, *flags, "--target-token-ms", 8)["rows"]
+    estimated = figures("estimate", path, *flags, "--replicas", row["replicas"])
+    simulated = figures("simulate", path, *flags, "--replicas", row["replicas"], "--flex-share", 0)["policies"][0]
+    assert row["replicas"] > 1
+    for name in ("energy_joules", "token_p50_ms", "latency_p95_s"):
+        assert row[name] == estimated[name] == pytest.approx(simulated[name])
+    assert row["total_joules"] == estimated["total_joules"] == pytest.approx(simulated["total_joules"], rel=0.01)
+    assert "Give pairs" in refusal("estimate", path, "--columns", "input_tokens")

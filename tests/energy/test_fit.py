@@ -1,6 +1,6 @@
 import json
 import zipfile
-from dataclasses import asdict, astuple
+from dataclasses import asdict, astuple, replace
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -35,7 +35,7 @@ def test_ranges_hold_about_nine_in_ten_cells_that_the_fit_never_saw(path):
     for held in runs:
         rest = [each for each in runs if each is not held]
         cells, joules = [each.cell for each in rest], np.array([each.energy_joules / each.requests for each in rest])
-        limit = 1 + regression.relative_error(regression.held_out_ratios(cells, joules))
+        limit = 1 + regression.relative_error(regression.held_out_ratios(cells, joules, regression.solve))
         ratio = regression.solve(cells, joules).request(*held.cell) * held.requests / held.energy_joules
         inside += 1 / limit <= ratio <= limit
     assert 0.85 <= inside / len(runs) <= 0.97
@@ -61,6 +61,45 @@ def test_exact_runs_give_their_coefficients_back(scales):
     true = Cost(*np.multiply(astuple(load_profile(H200).energy)[:8], scales))
     fitted = regression.solve(CELLS, np.array([true.request(*cell) for cell in CELLS]))
     assert astuple(fitted) == pytest.approx(astuple(true), rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "share"), [("qwen3-30b-a3b", 8 / 128), ("qwen3.5-style-9b", 0), ("llama-3.1-8b-fp8", 0)]
+)
+def test_todays_architectures_fit_and_only_a_mixture_gets_experts(name, share, tmp_path):
+    (path := tmp_path / "runs.csv").write_text((MEASUREMENTS / f"calibration/{name}@h200-vllm.sweep.csv").read_text())
+    fit = figures("fit", path)  # with no environment beside it, and so from the runs alone
+    assert fit["cv_mape_percent"] < 5
+    assert fit["coefficients"]["expert_share"] == pytest.approx(share, rel=0.35)
+
+
+@settings(max_examples=10)
+@given(st.floats(1 / 128, 1 / 4), st.floats(3, 30))
+def test_exact_runs_give_their_experts_and_waves_back(share, wave):
+    true = replace(load_profile(H200).energy, expert_step=20, expert_share=share, wave=wave)
+    cells = grid([64, 512, 4096], [16, 128, 1024], [1, 4, 16, 128], [0])
+    fitted = regression.best_cost(cells, np.array([true.request(*cell) for cell in cells]))
+    assert fitted.expert_share == pytest.approx(share, rel=0.05)
+    assert fitted.request(300, 40, 7) == pytest.approx(true.request(300, 40, 7), rel=0.01)
+
+
+def test_long_prompts_lie_in_a_narrow_range():
+    for each in read_runs_csv(MEASUREMENTS / f"runs/{H200}.long.csv"):
+        i, o, b, c = each.cell
+        p, joules = predict(i, o, concurrency=b, cached_tokens=c, profile=H200), each.energy_joules / each.requests
+        assert p.energy_joules == pytest.approx(joules, rel=0.04)
+        assert p.low_joules < joules < p.high_joules < 1.15 * p.energy_joules
+
+
+@given(st.lists(st.tuples(*[st.integers(1, 3)] * 4), min_size=1, max_size=40), st.sampled_from([1, 400]))
+def test_no_run_is_predicted_from_its_own_cell(cells, repeats):
+    cells = np.array(cells * repeats, dtype=float)
+    keys = cells @ [1, 4, 16, 64]
+
+    def leaked_or_own_key(seen, held):
+        return np.where(np.isin(keys[held], keys[seen]), -1, keys[held])
+
+    assert (regression.cross_validate(cells, leaked_or_own_key) == keys).all()
 
 
 def test_repeats_are_held_out_together():

@@ -13,7 +13,8 @@ from sweetspot import Cost, InputError, load_profile, predict
 from sweetspot.fitting import regression
 from sweetspot.fitting.runs import Cell, Run, read_runs_csv
 from sweetspot.measuring import planning
-from sweetspot.measuring.engines import launch
+from sweetspot.measuring.engines import launch, vllm
+from sweetspot.measuring.engines.request import Launch
 from sweetspot.measuring.engines.vocabulary import covering_tokenizer
 from tests.energy.helpers import H100_GRID, H200_GRID, MEASUREMENTS, figures, refusal, run
 from tests.energy.stand_ins import IDLE_WATTS, TRUE_COST, gpu, install_nvml
@@ -56,6 +57,25 @@ def test_an_engine_that_takes_only_text_is_measured_without_cached_cells(engine,
     assert "no prefix-cache hits" in run(*against(engine, tmp_path / "r.csv"), *SMALL, "--cached", "0,0.5").err
     for each in read_runs_csv(tmp_path / "r.csv"):
         assert each.energy_joules / each.requests == pytest.approx(TRUE_COST.request(*each.cell), rel=0.005)
+
+
+def test_a_size_that_is_slow_at_first_use_is_warmed_up(engine, tmp_path):
+    seen = set()
+
+    def compile_s(inputs, outputs):
+        size = inputs, len(engine._wave) > 1
+        return 0 if size in seen or size != (256, True) else seen.add(size) or 1.5
+
+    engine.delay_s = compile_s
+    figures(*against(engine, tmp_path / "r.csv"), *SMALL, "--out", 4, "--concurrency", "1,4")
+    assert max(each.duration_s for each in read_runs_csv(tmp_path / "r.csv")) < 1.5
+
+
+@pytest.mark.parametrize(("model", "mixture"), [("qwen3-30b-a3b", True), ("llama-3.1-8b", False)])
+def test_only_a_mixture_gets_gaussian_weights(model, mixture, tmp_path, monkeypatch):
+    monkeypatch.setattr(vllm, "program", lambda *_: ["vllm"])
+    line, _ = vllm.command(Launch(str(MEASUREMENTS / f"models/{model}.json"), 1, True, None, tmp_path))
+    assert ("sweetspot_weights.Extension" in line) == mixture == (tmp_path / "python/sweetspot_weights.py").exists()
 
 
 def test_wrong_lengths_are_never_recorded(engine, tmp_path):

@@ -1,5 +1,11 @@
 """`vllm serve`."""
 
+import os
+import shutil
+from pathlib import Path
+
+from sweetspot.errors import InputError
+from sweetspot.hardware.config import load_shape
 from sweetspot.measuring.engines.request import Launch, program
 
 
@@ -9,6 +15,22 @@ def command(launch: Launch) -> tuple[list[str], str]:
     line.append("--enable-prompt-tokens-details")
     if launch.random_weights:
         line += ["--load-format", "dummy"]
+        if _may_have_experts(launch.model):
+            line = _with_gaussian_weights(line, launch.scratch)
     if launch.tokenizer:
         line += ["--tokenizer", launch.tokenizer]
     return line, launch.model
+
+
+def _may_have_experts(model: str) -> bool:
+    try:
+        return load_shape(model).experts.parameters > 0
+    except InputError:
+        return True
+
+
+def _with_gaussian_weights(line: list[str], scratch: Path) -> list[str]:
+    (folder := scratch / "python").mkdir()
+    shutil.copyfile(Path(__file__).with_name("gaussian_weights.py"), folder / "sweetspot_weights.py")
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    return ["env", f"PYTHONPATH={path}", *line, "--worker-extension-cls", "sweetspot_weights.Extension"]

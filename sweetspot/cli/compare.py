@@ -1,0 +1,193 @@
+"""`sweetspot compare`."""
+
+import os
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from itertools import product
+from pathlib import Path
+
+import click
+from rich.console import Console
+from rich.progress import track
+
+from sweetspot.cli.log_options import log_options, max_batch_option, target_option
+from sweetspot.cli.options import Number, idle_watts_option, low_idle_option, pace_option, precision_options, with_idle
+from sweetspot.cli.output import figure, json_option, percentiles, print_json, print_table, warn
+from sweetspot.errors import InputError
+from sweetspot.hardware.config import load_shape
+from sweetspot.hardware.gpu import load_gpu
+from sweetspot.profile_file import load_profile
+from sweetspot.traffic.batching import DEFAULT_MAX_BATCH
+from sweetspot.traffic.comparison import Factors, Row, compared, derived_candidate, profile_candidate, with_budget
+from sweetspot.traffic.estimate import in_turn
+from sweetspot.traffic.log import RequestLog
+from sweetspot.traffic.sizing import DEFAULT_TARGET_TOKEN_MS, Demand
+from sweetspot.uncertainty import WARNINGS
+
+_LISTS = ("--model", "--gpu", "--profile")
+_ROOM_ABOVE_PACE = 1.1
+
+
+class _ListsCommand(click.Command):
+    """Reads `--gpu a b` as `--gpu a --gpu b`, once the log has been named."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        valued = {name for p in self.params if isinstance(p, click.Option) and not p.is_flag for name in p.opts}
+        words, option, has_log = list[str](), "", False
+        for word in args:
+            if words and words[-1] in valued:
+                pass
+            elif word.startswith("-"):
+                option = word.partition("=")[0]
+            elif has_log and option in _LISTS:
+                words.append(option)
+            else:
+                has_log = True
+            words.append(word)
+        return super().parse_args(ctx, words)
+
+
+@click.command("compare", cls=_ListsCommand)
+@log_options
+@click.option("--model", "models", multiple=True, metavar="ID_OR_CONFIG...", help="Hub ids, configs or their folders.")
+@click.option("--gpu", "gpus", multiple=True, metavar="NAME_OR_FILE...", help="GPUs such as h100, or JSON files.")
+@click.option("--profile", "profiles", multiple=True, metavar="NAME_OR_FILE...", help="Add a row for each profile.")
+@precision_options
+@idle_watts_option
+@low_idle_option
+@pace_option
+@target_option
+@max_batch_option
+@click.option("--budget-kwh-per-day", type=Number(0, 1e12), help="Mark the largest model whose GPUs stay within it.")
+@click.option("--pue", type=Number(1, 100), default=1.0, help="Facility energy over IT energy; scales cost and CO2e.")
+@click.option("--price-per-kwh", type=Number(0, 1e12), help="In your currency. Without it cost is unknown.")
+@click.option("--grid-gco2e-per-kwh", type=Number(0, 1e6), help="The grid's carbon intensity.")
+@click.option("--plot", type=click.Path(path_type=Path), help="Draw the comparison to a PNG, SVG or PDF.")
+@json_option
+def command(
+    log: RequestLog,
+    models: tuple[str, ...],
+    gpus: tuple[str, ...],
+    profiles: tuple[str, ...],
+    weight_dtype: str | None,
+    kv_dtype: str | None,
+    tensor_parallel: int | None,
+    idle_watts: float | None,
+    low_idle: bool,
+    pace_ms: float,
+    target_token_ms: float | None,
+    max_batch: int | None,
+    budget_kwh_per_day: float | None,
+    plot: Path | None,
+    as_json: bool,
+    **factors: float,
+) -> None:
+    """Size each model on each GPU for a log of requests, and compare their energy and latency.
+
+    LOG has the columns input_tokens, output_tokens and start_s. The target is 30 ms a token unless you give one.
+    """
+    if bool(models) != bool(gpus) or not (models or profiles):
+        raise InputError("Give models and GPUs to compare, as in: --model a.json b.json --gpu h100 h200.")
+    if log.start_s is None:
+        raise InputError("The log has no arrival times. Add a column start_s, or give --rate.")
+    target_ms = target_token_ms or max(DEFAULT_TARGET_TOKEN_MS, round(_ROOM_ABOVE_PACE * pace_ms, 1))
+    if target_ms <= pace_ms:
+        raise InputError(f"--target-token-ms is {target_ms:g}; it must be above the pace of {pace_ms:g} ms.")
+    if plot:
+        from sweetspot.charts import check_path
+
+        check_path(plot)
+    demand = Demand(in_turn(replace(log, end_s=None), 1)[0], target_ms, max_batch or DEFAULT_MAX_BATCH, pace_ms)
+    shapes, sheets = [load_shape(each, weight_dtype, kv_dtype) for each in _items(models)], map(load_gpu, _items(gpus))
+    candidates = [derived_candidate(shape, gpu, log, tensor_parallel) for shape, gpu in product(shapes, sheets)]
+    for profile in map(load_profile, _items(profiles)):
+        if profile.time is None:
+            raise InputError(f"The profile {profile.name} has no times. Fit it to runs with duration_s.")
+        candidates.append(profile_candidate(profile))
+    candidates = [
+        replace(each, splits=[(n, with_idle(p, idle_watts and idle_watts * n, low_idle)) for n, p in each.splits])
+        for each in candidates
+    ]
+    console = Console(stderr=True)
+    steps = track(candidates, "Simulating", console=console, transient=True, disable=not console.is_terminal)
+    rows = [compared(each, demand, Factors(**factors)) for each in steps]
+    if budget_kwh_per_day is not None:
+        rows = with_budget(rows, budget_kwh_per_day)
+
+    codes = list(dict.fromkeys(code for row in rows for code in row.warnings))
+    for code in codes:
+        numbers = [str(number) for number, row in enumerate(rows, 1) if code in row.warnings]
+        where = "" if len(numbers) == len(rows) else f"Row{'s' * (len(numbers) > 1)} {', '.join(numbers)}: "
+        warn(f"{where}{WARNINGS.get(code, 'See the provenance of the profile.')} [{code}]")
+    span_s = float(log.start_s.max())
+    title = (
+        f"Simulated: {len(log):,} requests over {figure(span_s, 's')}, at a median of {target_ms:g} ms a token or less"
+    )
+    if as_json:
+        setting = {"requests": len(log), "span_s": span_s, "target_token_ms": target_ms, "pace_ms": pace_ms}
+        setting |= {"budget_kwh_per_day": budget_kwh_per_day, **factors}  # type: ignore[dict-item]
+        print_json({"source": "simulated", **setting, "rows": [asdict(row) for row in rows], "warnings": codes})
+    else:
+        click.echo(f"{title}\n")
+        _print(rows, budget_kwh_per_day)
+    if plot:
+        from sweetspot.charts import draw_comparison
+
+        draw_comparison(rows, target_ms, budget_kwh_per_day, title, plot)
+
+
+def _items(options: tuple[str, ...]) -> list[str]:
+    """Values may also stand between commas, as in other commands' lists."""
+    items = (item for each in options for item in ([each] if os.path.exists(each) else each.split(",")))  # noqa: PTH110
+    return list(dict.fromkeys(item.strip() for item in items))
+
+
+def _print(rows: list[Row], budget_kwh_per_day: float | None) -> None:
+    columns: dict[str, Callable[[Row], str]] = {
+        "model": lambda row: row.short_model,
+        "GPU": lambda row: row.gpu,
+        "figures": lambda row: row.source,
+        "fits on": lambda row: str(row.gpus_to_fit or "none"),
+        "GPUs needed": _gpus,
+        "kJ with idle": lambda row: _ranged(row.total_joules, (row.low_joules, row.high_joules), 1e-3),
+        "kWh a day": lambda row: _ranged(row.kwh_per_day, row.kwh_per_day_range),
+        "token ms": lambda row: percentiles(row.token_p50_ms, row.token_p95_ms),
+        "latency s": lambda row: percentiles(row.latency_p50_s, row.latency_p95_s),
+    }
+    if any(row.cost is not None for row in rows):
+        columns["cost"] = lambda row: _ranged(row.cost, row.cost_range)
+    if any(row.co2e_grams is not None for row in rows):
+        columns["g CO2e"] = lambda row: _ranged(row.co2e_grams, row.co2e_grams_range)
+    cells = [
+        [f"{number}{' *' * row.largest_within_budget}", *(cell(row) for cell in columns.values())]
+        for number, row in enumerate(rows, 1)
+    ]
+    print_table(["", *columns], cells, text_columns=4)
+    click.echo("Ranges are under the figures. Times are the median / the 95th percentile.")
+    click.echo("4 = 2 × 2 means two replicas, each split over two GPUs.")
+    if budget_kwh_per_day is None:
+        return
+    budget = f"the target within {budget_kwh_per_day:g} kWh a day"
+    if best := next((row for row in rows if row.largest_within_budget), None):
+        doubt = " The top of its range is over the budget." * (max(best.kwh_per_day_range or [0]) > budget_kwh_per_day)
+        click.echo(
+            f"* The largest model that meets {budget} is {best.short_model}, on {best.gpus} × {best.gpu}.{doubt}"
+        )
+    elif any(row.parameters for row in rows):
+        click.echo(f"No --model meets {budget}.")
+
+
+def _gpus(row: Row) -> str:
+    if row.gpus is None:
+        return "does not fit" if "weights_do_not_fit" in row.warnings else "too many"
+    count = f"{row.gpus} = {row.replicas} × {row.tensor_parallel}" if row.tensor_parallel != 1 else str(row.gpus)
+    if row.gpus_range is None:
+        return f"{count}\ntoo slow"
+    least, most = row.gpus_range
+    return count if least == most else f"{count}\n{least} or more" if most is None else f"{count}\n{least}–{most}"
+
+
+def _ranged(value: float | None, ends: tuple[float | None, float | None] | None, scale: float = 1) -> str:
+    if value is None or ends is None:
+        return "unknown"
+    return f"{figure(value * scale)}\n" + "–".join(figure(end and end * scale) for end in ends)

@@ -1,0 +1,56 @@
+"""The argument and options of the commands that read a request log."""
+
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+from sweetspot.cli.options import Command, Number
+from sweetspot.errors import InputError
+from sweetspot.quantities import parse_seconds
+from sweetspot.traffic.batching import DEFAULT_MAX_BATCH, MAX_REPLICAS
+from sweetspot.traffic.log import read_request_log
+
+max_batch_option = click.option(
+    "--max-batch",
+    type=click.IntRange(1),
+    metavar="N",
+    help=f"The most requests that a simulated engine runs at once.  [default: {DEFAULT_MAX_BATCH}]",
+)
+replicas_option = click.option(
+    "--replicas", type=click.IntRange(1, MAX_REPLICAS), metavar="N", help="Copies of the model that share the requests."
+)
+target_option = click.option(
+    "--target-token-ms", type=Number(0.1, 1e6), metavar="MS", help="The median time a token to meet."
+)
+
+
+def log_options(command: Command) -> Command:
+    """Add the argument LOG and the options for reading it; the command receives the resulting `log`."""
+
+    @click.argument("path", metavar="LOG", type=click.Path(path_type=Path))
+    @click.option("--columns", multiple=True, metavar="input_tokens=NAME,...", help="The log's own column names.")
+    @click.option("--time-unit", type=click.Choice(["s", "ms", "us", "ns"]), help="For times that state no unit.")
+    @click.option("--rate", type=Number(1e-3, 1e6), help="Replace the arrivals with random ones, this many a second.")
+    @click.option("--duration", metavar="1h", help="With --rate, repeat or cut the log to fill this time.")
+    @wraps(command)
+    def with_log(
+        path: Path,
+        columns: tuple[str, ...],
+        time_unit: str | None,
+        rate: float | None,
+        duration: str | None,
+        **arguments: Any,
+    ) -> None:
+        if duration is not None and rate is None:
+            raise InputError("--duration needs --rate.")
+        pairs = [pair.partition("=") for option in columns for pair in option.split(",")]
+        if wrong := [name for name, _, heading in pairs if not heading.strip()]:
+            raise InputError(f"--columns holds {wrong[0]!r}. Give pairs such as input_tokens=prompt_size.")
+        log = read_request_log(path, {name.strip(): heading.strip() for name, _, heading in pairs}, time_unit)
+        if rate is not None:
+            log = log.at_rate(rate, None if duration is None else parse_seconds(duration, "--duration"))
+        command(log=log, **arguments)
+
+    return with_log

@@ -1,0 +1,133 @@
+"""Reading a model's shape from a Hugging Face config.json."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from sweetspot.errors import InputError
+from sweetspot.files import read_json
+from sweetspot.hardware.config.feed_forward import active_expert_share
+from sweetspot.hardware.config.fields import Config
+from sweetspot.hardware.config.layers import layer_blocks
+from sweetspot.hardware.config.quantization import PLAIN, Format, Quantization, named_format
+from sweetspot.hardware.shape import ModelShape, Weights
+
+_QUANTIZATION_FILE = "hf_quant_config.json"
+# Where a config is silent, transformers ties the embeddings of these families.
+_TIED = {"opt", "gpt2", "gpt_bigcode", "bloom", "falcon", "mpt", "starcoder2", "cohere", "cohere2"}
+_TIED |= {"gemma", "gemma2", "gemma3_text", "gemma4_text"}
+
+
+def load_shape(
+    model: str | os.PathLike[str], weight_dtype: str | None = None, kv_dtype: str | None = None
+) -> ModelShape:
+    """`model` is a config.json, a folder that holds one, or a hub id."""
+    text = os.fspath(model)
+    outer = read_json(_locate(text, "config.json"))
+    inner = outer.get("text_config") or outer.get("llm_config")
+    fields = outer | inner if isinstance(inner, dict) else outer
+    fields["quantization_config"] = (
+        fields.get("quantization_config") or outer.get("quantization_config") or _quantization_beside(text)
+    )
+    local = Path(text).resolve()
+    name = outer.get("_name_or_path") or (
+        local.parent.name if local.name == "config.json" else text.removesuffix(".json")
+    )
+    return _shape(Config(fields, text), str(name), weight_dtype, kv_dtype)
+
+
+def _shape(config: Config, name: str, weight_dtype: str | None, kv_dtype: str | None) -> ModelShape:
+    layers, share = layer_blocks(config), active_expert_share(config)
+    quantization = Quantization(config, weight_dtype)
+    kv_bytes = named_format(kv_dtype, "KV").stored if kv_dtype else quantization.kv_bytes
+    blocks = [block for layer in layers for block in layer]
+    matrices = [
+        (matrix, quantization.of_matrix(number, matrix))
+        for number, layer in enumerate(layers)
+        for block in layer
+        for matrix in block.matrices
+    ]
+    if not matrices:
+        raise InputError(f"{config.place}: its layers have no weights.")
+    vocabulary = config.size("vocab_size") * config.hidden
+    tables = 0 if config.fields.get("tie_word_embeddings", config.family in _TIED) else vocabulary
+    tables += config.count("vocab_size_per_layer_input") * config.count("hidden_size_per_layer_input") * len(layers)
+    state_type = config.fields.get("mamba_ssm_cache_dtype") or config.fields.get("mamba_ssm_dtype")
+    formats = {format_ for _, format_ in matrices}
+    traits = {trait for block in blocks for trait in block.traits} | {
+        trait
+        for trait, present in {
+            "4-bit weights": any(each.stored < 1 for each in formats),
+            "8-bit weights": any(each.stored == 1 for each in formats),
+            "32-bit weights": max(formats) > PLAIN,
+            "a KV cache of other than 16 bits": kv_bytes != PLAIN.stored,
+        }.items()
+        if present
+    }
+    return ModelShape(
+        name=name,
+        layers=len(layers),
+        hidden=config.hidden,
+        heads=config.heads,
+        context_tokens=_context_tokens(config),
+        dense=_weights((matrix.parameters, format_) for matrix, format_ in matrices if not matrix.routed),
+        experts=_weights((matrix.parameters, format_) for matrix, format_ in matrices if matrix.routed),
+        active_expert_share=share,
+        head=_weights([(vocabulary, quantization.of_head())]),
+        tables=_weights([(tables, quantization.of_tables())]),
+        attention=tuple(
+            replace(each, token_bytes=each.token_bytes * kv_bytes * count, pair_flops=each.pair_flops * count)
+            for each, count in Counter(each for block in blocks for each in block.attention).items()
+        ),
+        state_bytes=sum(block.state_values for block in blocks) * (4 if state_type == "float32" else 2),
+        traits=frozenset(traits),
+    )
+
+
+def _weights(matrices: Iterable[tuple[int, Format]]) -> Weights:
+    sizes = [(count, count * each.stored, count * each.multiplied) for count, each in matrices]
+    return Weights(*map(sum, zip(*sizes, strict=True)))
+
+
+def _context_tokens(config: Config) -> int | None:
+    """Some configs leave the positions as they were before YaRN stretched them."""
+    positions = config.count("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "model_max_length")
+    rope = config.section("rope_scaling" if config.fields.get("rope_scaling") else "rope_parameters")
+    factor = rope.fields.get("factor")
+    if "yarn" in (rope.fields.get("rope_type"), rope.fields.get("type")) and isinstance(factor, int | float):
+        original = rope.count("original_max_position_embeddings") or positions
+        positions = max(positions, int(original * factor) if 0 < factor < 1e6 else 0)
+    return positions or None
+
+
+def _quantization_beside(model: str) -> Any:
+    """NVIDIA's Model Optimizer describes the weights in a file of their own."""
+    if _is_local(model):
+        folder = Path(model).parent if Path(model).name == "config.json" else Path(model)
+        return read_json(path).get("quantization") if (path := folder / _QUANTIZATION_FILE).is_file() else None
+    try:
+        path = _locate(model, _QUANTIZATION_FILE)
+    except InputError:  # few repositories have one
+        return None
+    return read_json(path).get("quantization")
+
+
+def _is_local(model: str) -> bool:
+    return os.path.exists(model) or model.endswith(".json") or model.startswith((".", "/", "~"))  # noqa: PTH110
+
+
+def _locate(model: str, name: str) -> Path:
+    if _is_local(model):
+        return Path(model, name) if os.path.isdir(model) else Path(model)  # noqa: PTH112 (never raises)
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(model, name))
+    except Exception as error:  # the hub's client raises its HTTP library's errors too
+        raise InputError(
+            f"Cannot get {name} of {model!r} from the Hugging Face hub ({type(error).__name__}). "
+            "Check the id, set HF_TOKEN for a gated model, or give the path of the file."
+        ) from None

@@ -1,23 +1,27 @@
 """The HTTP routes, and what every request for an engine begins and ends with."""
 
 import traceback
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 
 import orjson
 from fastapi import FastAPI
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from serving.api.caller import JSON_TYPE, Caller, Connection
-from serving.api.dialects import CHAT, DIALECTS
+from serving.api.dialects import CHAT, DIALECTS, MESSAGES
 from serving.api.request import Request
 from serving.errors import ApiError, log
 from serving.gateway import Gateway
 from serving.monitoring.routes import build_router
-from serving.pipeline import Pipeline, unpriced
+from serving.pipeline import Pipeline, relay, unpriced
 
 Route = Callable[[Pipeline, Request, Caller], Coroutine[None, None, None]]
+
+_ALIASES = {"rerank": "v1/rerank", "v2/rerank": "v1/rerank", "score": "v1/score"}  # as vLLM has them
+_EXPOSED = ("x-sweetspot-request-id", "retry-after", "x-should-retry")
 
 
 def create_app(gateway: Gateway) -> ASGIApp:
@@ -43,12 +47,19 @@ def create_app(gateway: Gateway) -> ASGIApp:
             error = ApiError(error.status_code, code, message, headers=error.headers or {})
         return JSONResponse(error.body(), error.status, error.headers)
 
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+    async def route(scope: Scope, receive: Receive, send: Send) -> None:
         # Without doubled or trailing slashes, so that no spelling of a priced route goes unpriced.
-        version, _, path = "/".join(filter(None, scope["path"].split("/"))).partition("/")
-        if version == "v1" and path and (route := _route_for(scope["method"], "/" + path)):
-            return await _handle(gateway.pipeline, route, scope, "/" + path, Connection(receive, send))
+        path = "/".join(filter(None, scope["path"].split("/")))
+        version, _, path = _ALIASES.get(path, path).partition("/")
+        if version == "v1" and path and (run := _route_for(scope["method"], "/" + path)):
+            return await _handle(gateway.pipeline, run, scope, "/" + path, Connection(receive, send))
         return await own(scope, receive, send)
+
+    def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        if b"origin" not in dict(scope["headers"]):  # only a browser's requests pay for the middleware
+            return route(scope, receive, send)
+        origins = gateway.config.cors_origins
+        return CORSMiddleware(route, origins, ["*"], ["*"], expose_headers=_EXPOSED)(scope, receive, send)
 
     return app
 
@@ -58,14 +69,15 @@ def _route_for(method: str, path: str) -> Route | None:
         return Pipeline.run
     if path.startswith("/energy/"):
         return unpriced.price if (method, path) == ("POST", "/energy/quote") else None
-    return unpriced.list_models if method == "GET" and (path + "/").startswith("/models/") else unpriced.relay
+    return unpriced.list_models if method == "GET" and (path + "/").startswith("/models/") else relay.relay
 
 
 async def _handle(pipeline: Pipeline, route: Route, scope: Scope, path: str, connection: Connection) -> None:
-    intake, headers, dialect = pipeline.intake, dict(scope["headers"]), DIALECTS.get(path, CHAT)
+    intake, headers = pipeline.intake, dict(scope["headers"])
+    dialect = DIALECTS.get(path) or (MESSAGES if path.startswith("/messages/") or _anthropic(headers) else CHAT)
     try:
         intake.admit(connection)
-        key = await pipeline.accounting.authenticate(dialect.authorization(headers))
+        key = await pipeline.accounting.authenticate(*dialect.authorizations(headers))
         with connection:
             data = await intake.read(connection, headers)
         query = scope["query_string"].decode("latin-1")
@@ -80,6 +92,10 @@ async def _handle(pipeline: Pipeline, route: Route, scope: Scope, path: str, con
     finally:
         connection.close()
         intake.dismiss(connection)
+
+
+def _anthropic(headers: dict[bytes, bytes]) -> bool:
+    return b"anthropic-version" in headers or (b"x-api-key" in headers and b"authorization" not in headers)
 
 
 def _internal(error: Exception) -> ApiError:

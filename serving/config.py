@@ -30,6 +30,12 @@ def _bytes(value: Any) -> Any:
     return salicache.parse_size(value) if isinstance(value, str) else _not_a_flag(value)
 
 
+def _origin(text: str) -> str:
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+/?", text.lower()):
+        raise ValueError("give a page's scheme, host and any port, such as https://chat.example, or * for any")
+    return text.lower().removesuffix("/")
+
+
 def _host(text: str) -> str:
     if not re.fullmatch(r"([a-z0-9._-]+|\[[0-9a-f:.]+\])(:\d{1,5})?", text.lower()):
         raise ValueError("give a host's name alone, with a port if it is not the scheme's, such as videos.example:8443")
@@ -153,6 +159,7 @@ class GatewayConfig(Settings):
     version: Literal[1] = 1
     host: Name = "127.0.0.1"
     port: Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0, le=65535)] = 8080
+    cors_origins: tuple[Annotated[str, AfterValidator(_origin)], ...] = ()
     max_body_bytes: Size = 32 * 2**20
     max_buffered_bytes: Size = 2**30
     max_json_depth: Annotated[Count, Field(ge=8, le=200)] = 64

@@ -79,10 +79,10 @@ class Accounting:
             },
         }
 
-    async def authenticate(self, authorization: str | None) -> Key | None:
-        """The key in an Authorization header, or None while the ledger has no key. Raises `ApiError`."""
+    async def authenticate(self, *authorizations: str | None) -> Key | None:
+        """The key in one of these Authorization headers, or None while the ledger has no key. Raises `ApiError`."""
         try:
-            return await self._keyring.authenticate(authorization) if self._keyring else None
+            return await self._keyring.authenticate(*authorizations) if self._keyring else None
         except ApiError as refusal:
             raise self.tally.refused(refusal) from None
 

@@ -22,7 +22,7 @@ class Keyring:
         self._refreshing: asyncio.Task[None] | None = None
         self._failing = False
 
-    async def authenticate(self, authorization: str | None) -> Key | None:
+    async def authenticate(self, *authorizations: str | None) -> Key | None:
         if time.monotonic() > self._fresh_until_s:
             self._refreshing = self._refreshing or asyncio.create_task(self._refresh())
             if not self._failing:
@@ -30,11 +30,13 @@ class Keyring:
                 self._failing = self._failing or not done
         if not self._revision:
             return None
-        scheme, _, secret = (authorization or "").strip().partition(" ")
-        key = self._keys.get(digest(secret.strip())) if scheme.lower() == "bearer" else None
-        if key is None:
-            raise bad_key(given=bool(secret))
-        return key
+        given = False
+        for authorization in authorizations:
+            scheme, _, secret = (authorization or "").strip().partition(" ")
+            if scheme.lower() == "bearer" and (key := self._keys.get(digest(secret.strip()))):
+                return key
+            given = given or bool(secret)
+        raise bad_key(given)
 
     def recover(self) -> None:
         """Keep trying after a failure, or the first request after a quiet spell would meet the old copy."""

@@ -8,11 +8,12 @@ from typing import Any
 
 import orjson
 
+from serving.api.prompts import Json
 from serving.errors import ApiError
 
-Json = dict[str, Any]
-
 _SAMPLE_BYTES = 16 * 1024
+_CALLS = ("tool_calls", "function", "name", "arguments", "partial_json")
+_WRITTEN = ("text", "delta", "message", "content", "refusal", "thinking", *_CALLS)
 _LINE_END = re.compile(rb"\r\n?")
 
 
@@ -22,10 +23,10 @@ class EventStream(ABC):
     markers: tuple[bytes, bytes]
     """Only events that come with one of these are inspected."""
 
-    def __init__(self, wants_usage: bool = False, sequences: int = 1) -> None:
+    def __init__(self) -> None:
         self.usage: Json | None = None
         self.done = False
-        self._wants_usage, self._sequences = wants_usage, sequences
+        self.answer_id: Any = None
         self._partial = b""
         self._held: Json | None = None  # the event that may turn out to be the last, and so carry the energy
         self._last = b""
@@ -65,8 +66,7 @@ class EventStream(ABC):
 
     def written(self) -> tuple[str, float]:
         """A sample of the text that has passed, and how many times as much there was in all."""
-        events = [event for data in self._sample for raw in data.split(b"\n\n") if (event := parse_event(raw))]
-        text = "".join(text for event in events for text in generated_texts([event.get("choices"), event.get("delta")]))
+        text = "".join(text for data in self._sample for text in texts_in(data))
         return text, self._passed_bytes / max(1, self._sampled_bytes)
 
     @abstractmethod
@@ -115,9 +115,19 @@ def generated_texts(value: Any) -> Iterator[str]:
         for item in value:
             yield from generated_texts(item)
     elif isinstance(value, dict):
-        for name in ("text", "delta", "message", "content", "refusal", "tool_calls", "function", "name", "arguments"):
-            yield from generated_texts(value.get(name))
+        for name in _WRITTEN:
+            if name in value:
+                yield from generated_texts(value[name])
+        if isinstance(value.get("input"), dict):
+            yield json.dumps(value["input"], ensure_ascii=False)
         yield from generated_texts(value.get("reasoning") or value.get("reasoning_content"))
+
+
+def texts_in(events: bytes) -> Iterator[str]:
+    """What the model wrote in each of these events."""
+    for raw in events.split(b"\n\n"):
+        if event := parse_event(raw):
+            yield "".join(generated_texts([event.get("choices"), event.get("delta")]))
 
 
 def payload_of(raw: bytes) -> bytes:
@@ -134,6 +144,11 @@ def write_event(value: Json) -> bytes:
         return b"data: %s\n\n" % orjson.dumps(value)
     except TypeError:  # half of a surrogate pair, which only the standard library can write
         return b"data: %s\n\n" % json.dumps(value).encode()
+
+
+def write_named(event: Json) -> bytes:
+    """An event that is also named by its type."""
+    return b"event: %s\n%s" % (event["type"].encode(), write_event(event))
 
 
 def energy_comment(energy: Json) -> bytes:

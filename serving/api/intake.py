@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import orjson
 
 from serving.api.caller import Caller, Connection, Patience
+from serving.api.encodings import expander
 from serving.config import GatewayConfig
 from serving.errors import ApiError, busy
 
@@ -57,22 +58,34 @@ class Intake:
         self._buffered_bytes -= caller.held_bytes
 
     async def read(self, caller: Connection, headers: dict[bytes, bytes]) -> bytes:
-        config = self._config
+        """The body, expanded if it came compressed; `headers` then lose their content-encoding."""
+        expand = expander(headers.pop(b"content-encoding")) if b"content-encoding" in headers else None
         declared = headers.get(b"content-length", b"")
-        if declared.isdigit() and int(declared) > config.max_body_bytes:
+        if declared.isdigit() and int(declared) > self._config.max_body_bytes:
             raise self._too_large()
         caller.wait_at_most(self._patience)
         pieces, more = [], True
         while more:
             piece, more = await caller.read_piece()
             pieces.append(piece)
-            caller.held_bytes += len(piece)
-            self._buffered_bytes += len(piece)
-            if caller.held_bytes > config.max_body_bytes:
-                raise self._too_large()
-            if self._buffered_bytes > max(config.max_buffered_bytes, caller.held_bytes):
-                raise busy("too_many_bytes", "The gateway holds too many large requests. Try again.")
+            self._hold(caller, len(piece))
+        data = b"".join(pieces)
+        if expand is None or not data:
+            return data
+        self._hold(caller, -len(data))
+        expanding, pieces, run = expand(data), [], asyncio.get_running_loop().run_in_executor
+        while piece := await run(self.threads, next, expanding, b""):
+            pieces.append(piece)
+            self._hold(caller, len(piece))
         return b"".join(pieces)
+
+    def _hold(self, caller: Caller, size_bytes: int) -> None:
+        caller.held_bytes += size_bytes
+        self._buffered_bytes += size_bytes
+        if caller.held_bytes > self._config.max_body_bytes:
+            raise self._too_large()
+        if size_bytes > 0 and self._buffered_bytes > max(self._config.max_buffered_bytes, caller.held_bytes):
+            raise busy("too_many_bytes", "The gateway holds too many large requests. Try again.")
 
     async def compute(self, caller: Caller, size_bytes: int, work: Callable[[], Result]) -> Result:
         """Work on a body of this size without holding up the other requests."""

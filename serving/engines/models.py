@@ -121,7 +121,7 @@ def describes(profile: Profile, entry: dict[str, Any]) -> bool | None:
     names = [str(entry.get(name)) for name in ("id", "root")]
     if any(map(_QUANTIZED.search, names)) and not _QUANTIZED.search(profile.model):
         return False  # smaller weights make every step cheaper
-    return any(wanted in _plain(name) for name in names)
+    return any(wanted in _plain(name) for name in names) or (False if kind_of(entry).names_its_model(entry) else None)
 
 
 def _plain(name: str) -> str:

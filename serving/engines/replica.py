@@ -19,7 +19,8 @@ from sweetspot import InputError
 
 _HOP_BY_HOP = "connection keep-alive proxy-authenticate proxy-authorization te trailer transfer-encoding upgrade"
 _CREDENTIALS = "authorization cookie api-key x-api-key"
-_NOT_FORWARDED = frozenset(f"{_HOP_BY_HOP} {_CREDENTIALS} host expect content-length accept-encoding".encode().split())
+_OF_THE_CONNECTION = "host origin expect content-length accept-encoding"
+_NOT_FORWARDED = frozenset(f"{_HOP_BY_HOP} {_CREDENTIALS} {_OF_THE_CONNECTION}".encode().split())
 _NOT_RETURNED = frozenset(f"{_HOP_BY_HOP} content-length content-encoding date server".encode().split())
 _PROBE_TIMEOUT_S = 10
 _PROBE_WHILE_DOWN_S = 0.5
@@ -81,7 +82,7 @@ class Replica:
         try:
             response = await self._session.request(
                 method,
-                self._urls.get(path) or URL(self.config.url + path, encoded=True),
+                self._urls.get(path) or self._url(path),
                 data=aiohttp.BytesPayload(body) if body else None,
                 headers=headers + self._headers,
                 allow_redirects=False,
@@ -97,6 +98,10 @@ class Replica:
         if response.status >= 500:
             self.probe()
         return response
+
+    def _url(self, path: str) -> URL:
+        at_root = path.partition("?")[0] in self.kind.root_paths
+        return URL((self.config.url.removesuffix("/v1") if at_root else self.config.url) + path, encoded=True)
 
     def note_speed(self, output_tokens: float, duration_s: float) -> None:
         if output_tokens > 1 and duration_s > 0:
@@ -162,7 +167,9 @@ class Replica:
 
 
 def returned_headers(response: aiohttp.ClientResponse) -> Headers:
-    return [(name, value) for raw, value in response.raw_headers if (name := raw.lower()) not in _NOT_RETURNED]
+    """Which pages may call the gateway is not the engine's to say."""
+    headers = [(name.lower(), value) for name, value in response.raw_headers]
+    return [each for each in headers if each[0] not in _NOT_RETURNED and not each[0].startswith(b"access-control-")]
 
 
 def _describe(error: Exception) -> str:

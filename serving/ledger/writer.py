@@ -72,6 +72,7 @@ class Writer:
 
     def committed(self) -> asyncio.Future[bool]:
         """Whether what has just been added to the pending batch was committed in time."""
+        self.pending()
         committed = self._loop.create_future()
         if self.available:
             self._next.commits.append(committed)

@@ -5,6 +5,7 @@ import asyncio
 import aiohttp
 
 from serving.accounting.facade import Accounting
+from serving.accounting.stored import StoredResponses
 from serving.api.caller import Caller, Collector, left
 from serving.api.dialects import Json
 from serving.api.events import parse_json
@@ -21,12 +22,13 @@ class Pipeline:
 
     def __init__(self, models: Models, accounting: Accounting, intake: Intake) -> None:
         self.models, self.accounting, self.intake = models, accounting, intake
+        self.stored = StoredResponses(accounting)
 
     async def run(self, request: Request, caller: Caller) -> None:
         """Raises `ApiError` unless an answer has begun. Whatever happens, a reservation is settled, once."""
-        order = await prepare(request, caller, self.models, self.intake, self.ask)
+        order = await prepare(request, caller, self.models, self.intake, self.stored, self.ask)
         del request  # a stream lives long, and need not keep its prompt
-        exchange = Exchange(order, caller, self.accounting)
+        exchange = Exchange(order, caller, self.accounting, self.stored)
         with caller:
             await exchange.reserve()
         try:

@@ -8,10 +8,12 @@ import aiohttp
 import orjson
 
 from serving.accounting.facade import Accounting
+from serving.accounting.stored import StoredResponses
 from serving.accounting.ticket import Ticket
 from serving.api.caller import JSON_TYPE, Caller
 from serving.api.dialects import Json
-from serving.api.events import parse_json
+from serving.api.events import EventStream
+from serving.api.overrun import Overrun
 from serving.engines.replica import NeverSent, Replica, returned_headers
 from serving.errors import ApiError, Outcome
 from serving.pipeline.energy import energy_object
@@ -30,10 +32,10 @@ class Exchange:
 
     _ticket: Ticket
 
-    def __init__(self, order: Order, caller: Caller, accounting: Accounting) -> None:
-        self._order, self._caller, self._accounting = order, caller, accounting
+    def __init__(self, order: Order, caller: Caller, accounting: Accounting, stored: StoredResponses) -> None:
+        self._order, self._caller, self._accounting, self._stored = order, caller, accounting, stored
         self._dialect, self._model, self._plan = order.request.dialect, order.model, order.plan
-        self._stream, self._stream_fields = self._dialect.stream(order.body, order.plan.pricing.sequences)
+        self._stream, self._stream_fields = self._dialect.stream(order.body, order.plan.pricing)
         self._unreachable: list[str] = []
         self._slot: Slot | None = None
         self._replica: Replica | None = None
@@ -41,12 +43,16 @@ class Exchange:
         self._response: aiohttp.ClientResponse | None = None
         self._data: bytes | None = None  # of an answer that is not a stream
         self._counted: Json = {}
+        self._stores = self._dialect.stores(order.body)
+        self._cap_tokens: int | None = None  # that the engine is told, for all the answers together
 
     async def reserve(self) -> None:
         order, plan, model = self._order, self._plan, self._model
         tokens, capped = order.reserved_input_tokens, self._dialect.output_cap(order.body) is not None
+        if (key := order.request.key) and self._stores and order.body.get("request_id") is not None:
+            await self._stored.claim(order.body["request_id"], key)
         self._ticket = ticket = await self._accounting.reserve(
-            order.request.key, model.name, plan.pricing, tokens, plan.output_cap, client_capped=capped
+            key, model.name, plan.pricing, tokens, plan.output_cap, client_capped=capped
         )
         cutter = plan.shadow if isinstance(plan.shadow, Plan) else plan
         ticket.truncation, ticket.shadow = cutter.truncation, cutter is not plan and cutter.truncation is not None
@@ -57,6 +63,8 @@ class Exchange:
             prompt_tokens = min(tokens, int(plan.input_tokens * _ESTIMATE_MARGIN))
             room = reserved if context is None else context - prompt_tokens // plan.pricing.prompts
             plan.output_cap, plan.output_limited = min(reserved, room) if room > 0 else reserved, True
+        if plan.output_cap is not None and (capped or plan.cap_binds or reserved is not None):
+            self._cap_tokens = plan.output_cap * plan.pricing.sequences
 
     async def schedule(self) -> Replica:
         """Wait while the request is held, and choose among the replicas that have not been tried."""
@@ -74,7 +82,7 @@ class Exchange:
             choices=plan.pricing.choices,
         )
         try:
-            self._slot = await model.scheduler.acquire(job, exclude=self._unreachable)
+            self._slot = await model.scheduler.acquire(job, self._unreachable, self._order.replica)
         except NoReplica:
             raise model.unreachable(tried=bool(self._unreachable)) from None
         self._held_s += self._slot.held_s
@@ -82,7 +90,8 @@ class Exchange:
 
     async def forward(self, replica: Replica) -> bool:
         """Send the request, and read the answer or pass its events on. False if the replica cannot be reached."""
-        order, path = self._order, self._dialect.path
+        order = self._order
+        path = self._dialect.path + "?" * bool(order.request.query) + order.request.query
         headers = order.request.headers | dict([JSON_TYPE])
         self._replica = replica
         self._ticket.dispatched(self._accounting.metering.accounts[replica.name])
@@ -92,11 +101,12 @@ class Exchange:
             self._leave(None)
             self._unreachable.append(replica.name)
             return False
-        if response.status == 200 and response.content_type == "text/event-stream":
+        if self._stream and response.status == 200 and response.content_type == "text/event-stream":
+            overrun = self._overrun()
             # A stream lives long, and need not keep its prompt.
             order.request, order.body = order.request._replace(data=b""), {}
             self._plan.changes, self._plan.revise = {}, None
-            await self._relay(response)
+            await self._relay(response, self._stream, overrun)
         else:
             self._data = await response.read()
         return True
@@ -106,6 +116,7 @@ class Exchange:
         stream, response, data = self._stream, self._response, self._data
         assert response is not None
         if data is None:
+            assert stream is not None
             if stream.failed or not stream.complete:
                 return await self.fail(_broke_off())
             energy = await self._charge("ok", stream.usage)
@@ -113,12 +124,14 @@ class Exchange:
         if not 200 <= response.status < 300:
             self.close()
             await self._ticket.written()
-        elif (answer := parse_json(data)) is None:
+        elif response.content_type == "application/octet-stream" and not self._plan.pricing.choices:
+            await self._charge("ok", None, {})  # embeddings as bare bytes have no place for the energy
+        elif (answer := self._dialect.answer(data)) is None:
             return await self.fail(ApiError(502, "upstream_invalid", "The engine's answer is not a JSON object."))
         else:
             energy = await self._charge("ok", answer.get("usage"), answer)
-            if answer and "energy" not in answer and data.rstrip().endswith(b"}"):
-                data = b'%s,"energy":%s}' % (data.rstrip()[:-1], orjson.dumps(energy))  # the rest stays byte for byte
+            if answer and "energy" not in answer and (data := data.rstrip()).endswith(b"}"):
+                data = b'%s,"energy":%s}' % (data[:-1], orjson.dumps(energy))  # the rest stays byte for byte
             else:
                 data = json.dumps({**answer, "energy": energy}).encode()
         return await self._caller.answer(response.status, data, returned_headers(response))
@@ -129,8 +142,8 @@ class Exchange:
         if self._replica is None:
             self._ticket.settle(error.outcome, None)
             raise error
-        energy = await self._charge(error.outcome, stream.usage)
-        if not self._caller.answer_started:
+        energy = await self._charge(error.outcome, stream and stream.usage)
+        if stream is None or not self._caller.answer_started:
             raise error
         if error.outcome != "disconnect":
             await self._finish(stream.failure(energy, None if stream.failed else error), _FAREWELL_S)
@@ -154,15 +167,26 @@ class Exchange:
         sent = replica.kind.adapt(sent)
         return self._order.request.data if sent is body else orjson.dumps(sent)
 
-    async def _relay(self, response: aiohttp.ClientResponse) -> None:
-        caller, stream, read = self._caller, self._stream, response.content.readany
+    def _overrun(self) -> Overrun | None:
+        echoed = self._order.reserved_input_tokens * self._plan.pricing.choices if self._order.body.get("echo") else 0
+        return None if self._cap_tokens is None else Overrun(self._cap_tokens + echoed)
+
+    async def _relay(self, response: aiohttp.ClientResponse, stream: EventStream, overrun: Overrun | None) -> None:
+        caller, read = self._caller, response.content.readany
         await caller.start(200, [*returned_headers(response), (b"x-accel-buffering", b"no")])
-        send, feed = caller.send, stream.feed
+        send, feed, unnoted = caller.send, stream.feed, self._stores
         data = await read()
         self._ticket.first_token()
         while data:
             caller.progressed = True
             if events := feed(data):
+                if unnoted and stream.answer_id is not None:
+                    # Before the client has the id, since it may at once ask another gateway to cancel the response.
+                    unnoted = False
+                    self._note(stream.answer_id, None)
+                    await self._stored.written()
+                if overrun and overrun.after(events) and not stream.done:
+                    raise ApiError(502, "output_cap_exceeded", "The engine wrote far past the output cap.")
                 await send({"type": "http.response.body", "body": events, "more_body": True})
             if stream.done:
                 # Reading to the end keeps the connection for the next request, but is not worth waiting for.
@@ -175,6 +199,11 @@ class Exchange:
         if events := stream.end_of_input():
             await send({"type": "http.response.body", "body": events, "more_body": True})
 
+    def _note(self, answer_id: object, usage: Usage | None) -> None:
+        assert self._replica is not None
+        tokens = usage.input_tokens + usage.output_tokens if usage else None
+        self._stored.note(answer_id, self._ticket.key, self._replica.name, tokens)
+
     async def _finish(self, data: bytes, within_s: float) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(within_s):  # a client that has stopped reading must not keep its place
@@ -185,16 +214,20 @@ class Exchange:
         plan, model, ticket, replica = self._plan, self._model, self._ticket, self._replica
         assert replica is not None
         usage, sequences, warnings = self._dialect.usage(reported), plan.pricing.sequences, []
-        self._leave(usage.output_tokens // sequences if usage and outcome == "ok" else None)
+        if self._stores:  # it goes in the same transaction as the row
+            self._note(answer.get("id") if answer else self._stream and self._stream.answer_id, usage)
+        self._leave(usage.output_tokens // sequences if usage and sequences and outcome == "ok" else None)
         if usage is not None:
-            replica.note_speed(usage.output_tokens / sequences, ticket.engine_s)
+            replica.note_speed(usage.output_tokens / max(1, sequences), ticket.engine_s)
+            if usage.cached_tokens is None and sequences and model.config.prefix_cache:
+                warnings.append("cached_unknown")
         else:
             written = self._written_tokens(answer, ticket.engine_s * replica.tokens_per_s)
             usage = Usage(plan.input_tokens, written, None)
             total = plan.input_tokens + written
             self._counted = {"prompt_tokens": plan.input_tokens, "completion_tokens": written, "total_tokens": total}
             warnings.append("usage_estimated")
-        if warnings or plan.truncation or plan.output_limited or plan.video or plan.shadow:
+        if "usage_estimated" in warnings or plan.truncation or plan.output_limited or plan.video or plan.shadow:
             warnings += plan.warnings
         # A video that the prefix cache held did not pass through the tower.
         video_tokens = plan.video["tokens_after"] if plan.video and usage.cached_tokens else 0
@@ -211,13 +244,15 @@ class Exchange:
         return energy
 
     def _written_tokens(self, answer: Json | None, by_the_clock: float) -> int:
-        """The output of a request whose engine reported none."""
-        cap = self._plan.output_cap
-        if answer is None and not self._caller.answer_started:
-            return int(by_the_clock if cap is None else min(by_the_clock, cap)) * self._plan.pricing.sequences
-        text, times = self._stream.written() if answer is None else (self._dialect.written(answer), 1)
-        sample_tokens = self._model.planner.counter.text(text[:_COUNTED_CHARS].encode(errors="replace").decode())
-        return round(sample_tokens * times * max(1, len(text) / _COUNTED_CHARS))
+        """The output of a request whose engine reported none. No estimate is above the cap."""
+        cap, stream = self._cap_tokens, self._stream
+        if answer is None and (stream is None or not self._caller.answer_started):
+            tokens = int(by_the_clock) * self._plan.pricing.sequences
+        else:
+            text, times = stream.written() if stream and answer is None else (self._dialect.written(answer or {}), 1)
+            sample_tokens = self._model.planner.counter.text(text[:_COUNTED_CHARS].encode(errors="replace").decode())
+            tokens = round(sample_tokens * times * max(1, len(text) / _COUNTED_CHARS))
+        return tokens if cap is None else min(tokens, cap)
 
     def _leave(self, output_tokens: int | None) -> None:
         """Stop the engine's work, if it is still at it. Give the answer's length if it ran to its end."""

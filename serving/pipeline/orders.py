@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass
 
-from serving.accounting.refusals import refuse_budgeted
+from serving.accounting.refusals import admin_only, refuse_budgeted
+from serving.accounting.stored import StoredResponses
 from serving.api.caller import Caller
 from serving.api.dialects import Json
 from serving.api.intake import Intake
 from serving.api.request import Ask, Request
 from serving.engines.models import Model, Models
 from serving.errors import invalid
+from serving.ledger.records import Key, Stored
 from serving.policy.limits import Limits
-from serving.preparing.planner import Plan
-from serving.preparing.video.parts import NO_VIDEO, has_video
+from serving.preparing.planner import Plan, cannot_count
+from serving.preparing.video.parts import NO_VIDEO, has_video, hides_video, may_hold_video
 
 _LIMIT_HEADERS = (b"x-sweetspot-max-input-tokens", b"x-sweetspot-max-joules", b"x-sweetspot-max-joules-per-token")
 
@@ -26,47 +28,78 @@ class Order:
     plan: Plan
     deadline_s: float | None
     reserved_input_tokens: int
+    replica: str | None
+    """The only one that can answer it, since it holds the response that this one continues."""
 
 
-async def prepare(request: Request, caller: Caller, models: Models, intake: Intake, ask: Ask | None) -> Order:
+async def prepare(
+    request: Request, caller: Caller, models: Models, intake: Intake, stored: StoredResponses, ask: Ask | None
+) -> Order:
     """Without `ask`, as for a quote, a strategy can generate nothing."""
     dialect, size_bytes = request.dialect, len(request.data)
+    history: Stored | None = None
 
     def read() -> tuple[Model, Json, Order | None]:
         body = intake.parse(request.data)
         model = models.find(body.get("model"))
-        if not has_video(body.get(dialect.prompt_field)):
-            return model, body, _order(request, body, model, model.planner.plan(dialect, body, _limits(request, model)))
-        if not dialect.takes_video:
-            raise invalid(dialect.prompt_field, NO_VIDEO)
-        return model, body, None
+        if may_hold_video(request.data):
+            if dialect.takes_video and has_video(body.get(dialect.prompt_field)):
+                return model, body, None
+            if hides_video(body):
+                raise invalid(dialect.prompt_field, NO_VIDEO)
+        return model, body, None if dialect.continues(body) else ordered(model, body)
+
+    def ordered(model: Model, body: Json, plan: Plan | None = None) -> Order:
+        plan = plan or model.planner.plan(dialect, body, _limits(request, model), _tokens(history))
+        return _order(request, body, model, plan, history)
 
     model, body, order = await intake.compute(caller, size_bytes, read)
-    if order is None:
+    if order is None and dialect.takes_video:
         limits, max_kv_bytes = _limits(request, model), request.number(b"x-sweetspot-max-kv-bytes")
         with caller:
             plan = await model.videos.plan(model.planner, body, limits, max_kv_bytes)
-    elif ask and order.plan.revise:
+        return await intake.compute(caller, size_bytes, lambda: ordered(model, body, plan))
+    if order is None:
+        with caller:
+            history = await continued(body, request.key, stored)
+        order = await intake.compute(caller, size_bytes, lambda: ordered(model, body))
+    if ask and order.plan.revise:
         with caller:
             plan = await order.plan.revise(request, ask)
-    else:
-        return order
-    return await intake.compute(caller, size_bytes, lambda: _order(request, body, model, plan))
+        return await intake.compute(caller, size_bytes, lambda: ordered(model, body, plan))
+    return order
 
 
-def _order(request: Request, body: Json, model: Model, plan: Plan) -> Order:
+async def continued(body: Json, key: Key | None, stored: StoredResponses) -> Stored | None:
+    """The stored response that a request continues, which must be its key's own."""
+    if body.get("conversation") and key is not None and not key.admin:
+        raise admin_only("use a conversation, since the gateway does not know whose it is")
+    return await stored.find(body["previous_response_id"], key) if body.get("previous_response_id") else None
+
+
+def _order(request: Request, body: Json, model: Model, plan: Plan, history: Stored | None) -> Order:
     dialect, key, reserved = request.dialect, request.key, plan.input_tokens
-    if key is not None and key.budget is not None and "tokens_estimated" in plan.warnings:
-        counts = model.upper_bound.each(dialect.read(body | plan.changes))
-        reserved = max(reserved, sum(count.tokens for count in counts))
+    if key is not None and key.budget is not None:
+        if name := dialect.uncountable(body):
+            raise cannot_count(name)
+        if "tokens_estimated" in plan.warnings:
+            counts = model.upper_bound.each(dialect.prompts(body | plan.changes, _tokens(history)))
+            reserved = max(reserved, sum(count.tokens for count in counts))
     if reason := dialect.unpriced(body):
         refuse_budgeted(key, reason)
-    if dialect.continues(body):
+    if dialect.continues(body) and (history is None or history.tokens is None or body.get("conversation")):
         plan.warnings.append("history_not_counted")
         if model.planner.context_tokens is None:
             refuse_budgeted(key, "The length of a stored history is unknown")
         reserved = max(reserved, model.planner.context_tokens or 0)
-    return Order(request, body, model, plan, _deadline_s(request, model, body), reserved)
+    # Holding gathers requests to share decode steps, and an embedding has none.
+    deadline_s = _deadline_s(request, model, body) if plan.pricing.choices else None
+    replica = history.upstream if history and history.upstream in model.replicas else None
+    return Order(request, body, model, plan, deadline_s, reserved, replica)
+
+
+def _tokens(history: Stored | None) -> int:
+    return (history.tokens or 0) if history else 0
 
 
 def _limits(request: Request, model: Model) -> Limits:

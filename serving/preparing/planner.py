@@ -69,15 +69,17 @@ class Planner:
     completion_tokens: int | None = None
     """The engine's own cap on a completion that names none. A limit must not replace it with a higher one."""
 
-    def plan(self, dialect: Dialect, body: Json, limits: Limits) -> Plan:
-        """Raises `ApiError` if the request is malformed or cannot fit."""
-        prompt = dialect.read(body)
+    def plan(self, dialect: Dialect, body: Json, limits: Limits, stored_tokens: int = 0) -> Plan:
+        """Raises `ApiError` if the request is malformed or cannot fit. The engine holds `stored_tokens` of history."""
+        prompt = dialect.prompts(body, stored_tokens)
         concurrency = self.settings.plan_concurrency or self.profile.full_load
         counts = self.counter.each(prompt)
         extra = extra_joules(prompt.messages) if isinstance(prompt, Chat) else 0.0
         pricing = Pricing(self.profile.energy, concurrency, len(counts), dialect.choices(body), extra)
         warnings = list(dict.fromkeys(code for count in counts for code in count.warnings))
         plan = Plan(pricing, sum(count.tokens for count in counts), dialect.output_cap(body), warnings)
+        if not pricing.choices:  # it has no output tokens to divide by
+            limits = limits._replace(max_joules_per_token=None)
         plan.cap_binds = limits.in_joules and not self.settings.shadow
         if dialect.engine_caps and all(body.get(name) is None for name in dialect.cap_fields):
             plan.output_cap = self.completion_tokens
@@ -85,14 +87,23 @@ class Planner:
             plan.conversation = _fingerprint(prompt, body)
             plan.cached_tokens = self._uncut_cached_tokens(prompt, plan.input_tokens)
         longest = max(count.tokens for count in counts)
-        if not limits.in_joules and longest <= (limits.max_input_tokens or math.inf):
+        uncountable = dialect.uncountable(body) if limits.any else None
+        if not limits.in_joules and longest <= (limits.max_input_tokens or math.inf) and not uncountable:
             return plan
 
         wanted = UNBOUNDED if plan.output_cap is None else plan.output_cap
         gate = Gate(limits, pricing, wanted, self.settings.answer_tokens)
-        if isinstance(prompt, Chat):
-            return self.shadowing(plan, lambda: self._limit_chat(plan, gate, dialect, body, prompt))
-        return self.shadowing(plan, lambda: self._cap_output(plan, gate, longest))
+
+        def limit() -> Plan:
+            if uncountable:
+                raise cannot_count(uncountable)
+            if isinstance(prompt, Chat):
+                return self._limit_chat(plan, gate, dialect, body, prompt)
+            # The longest prompt decides the one cap that they share. With no answers, their sum is what costs.
+            by_mean = not pricing.choices and not gate.too_long(longest)
+            return self._cap_output(plan, gate, math.ceil(plan.input_tokens / len(counts)) if by_mean else longest)
+
+        return self.shadowing(plan, limit)
 
     def shadowing(self, plan: Plan, limit: Callable[[], Plan]) -> Plan:
         """The limited plan or, in shadow mode, the unlimited one with a note of the other."""
@@ -166,12 +177,20 @@ def _fingerprint(chat: Chat, body: Json) -> int:
     return hash(tuple(opening))
 
 
+def cannot_count(name: str) -> ApiError:
+    message = f"'{name}' could make the prompt any length, so it cannot be used under a limit or a budget."
+    return ApiError(400, "not_countable", f"{message} Leave it out.", param=name)
+
+
 def _does_not_fit(gate: Gate, tokens: int, cached: int) -> ApiError:
     max_tokens, max_joules, max_per_token = gate.limits
     problem = f"With nothing more that can be cut, the prompt has {tokens:,} tokens"
     if max_tokens is not None and gate.too_long(tokens):
         fix = f"Shorten it by {tokens - int(max_tokens):,} tokens."
         return ApiError(400, "context_length_exceeded", f"{problem}; the limit is {int(max_tokens):,}. {fix}")
+    if not gate.pricing.choices:
+        message = f"Its {tokens * gate.pricing.prompts:,} or so tokens cost {gate.pricing.joules(tokens, 0):.4g} J"
+        return ApiError(400, "energy_limit_exceeded", f"{message}; the limit is {max_joules:g} J. Send fewer at once.")
     answer = max(1, gate.planned_tokens)
     joules = gate.pricing.joules(tokens, answer, cached)
     per_token = joules / (answer * gate.pricing.sequences)

@@ -43,9 +43,9 @@ class Scheduler:
     def held(self) -> int:
         return len(self._waiting)
 
-    async def acquire(self, job: Job, exclude: Collection[str] = ()) -> Slot:
+    async def acquire(self, job: Job, exclude: Collection[str] = (), only: str | None = None) -> Slot:
         """Wait while the job is held; cancelling drops it. A retry, which excludes a replica, is not held again."""
-        barred = frozenset(n for n, name in self._names.items() if name in exclude) if exclude else frozenset()
+        barred = frozenset([n for n, name in self._names.items() if name in exclude or only not in (None, name)])
         entry = self._dispatcher.enter(job, time.monotonic(), barred)
         leaving = self._dispatcher.submit(entry, may_hold=not (self._draining or exclude))
         self._wake(leaving)

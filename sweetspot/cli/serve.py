@@ -33,6 +33,7 @@ _TRUNCATION = ("max_input_tokens", "max_joules", "max_joules_per_token", "plan_c
 @click.option("--config", type=click.Path(path_type=Path), help="A YAML or JSON file; flags override it.")
 @click.option("--host", metavar="ADDRESS", help="Where to listen.  [default: 127.0.0.1]")
 @click.option("--port", type=click.IntRange(0, 65535), metavar="N", help="[default: 8080]")
+@click.option("--cors-origin", "cors_origins", multiple=True, metavar="URL", help="A web page that may call it.")
 @click.option("--wait-s", type=click.FloatRange(0), metavar="S", help="How long to wait for the engines.  [default: 3]")
 @click.option("--profile", metavar="NAME_OR_FILE", help=f"See `sweetspot profiles`.  [default: {DEFAULT_PROFILE}]")
 @click.option("--tokenizer", metavar="ID_OR_FOLDER", help="[default: that of the model which the engine names]")
@@ -115,7 +116,7 @@ def _with_flags(fields: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]
     fields["accounting"] = override(fields.get("accounting"), "ledger")
     if "wait_s" in flags:
         fields["startup_wait_s"] = flags["wait_s"]
-    return dict(override(fields, "host", "port"))
+    return dict(override(fields, "host", "port", "cors_origins"))
 
 
 def _start_embedded(config: "GatewayConfig", model_id: str | None, stack: ExitStack) -> "GatewayConfig":

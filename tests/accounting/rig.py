@@ -56,6 +56,7 @@ class SimulatedEngine:
         app.router.add_get("/health", self._models)
         app.router.add_get("/energy_metrics", self._energy)
         app.router.add_post("/v1/chat/completions", self._chat)
+        app.router.add_post("/v1/embeddings", self._embed)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
@@ -78,6 +79,12 @@ class SimulatedEngine:
 
     async def _energy(self, _):
         return web.json_response({"total_energy_j": self.counter()}, status=200 if self.meter_works else 503)
+
+    async def _embed(self, request):
+        prompt = len((await request.json())["input"].split())
+        await asyncio.sleep(0.2)
+        self._joules += self._cost.prefill(prompt)
+        return web.json_response({"data": [], "usage": {"prompt_tokens": prompt}})
 
     async def _chat(self, request):
         body = await request.json()

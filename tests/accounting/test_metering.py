@@ -45,6 +45,16 @@ def test_shares_plus_idle_equal_the_counter_and_a_wrong_profile_is_corrected(led
     assert report["excess_joules"] == pytest.approx(sum(row["excess_joules"] for row in rows(ledger)))
 
 
+def test_the_meter_gives_an_embedding_its_share_beside_a_chat(sqlite_ledger, engines, gateways):
+    gateway = gateways(model(engines(idle_watts=1e-3), metered=True), ledger=sqlite_ledger)
+    with ThreadPoolExecutor() as pool:
+        chatting = pool.submit(gateway.ask, max_tokens=300)
+        embedded = gateway.call("/v1/embeddings", {"model": chat()["model"], "input": "word " * 20_000})[2]
+    for answer in (embedded, chatting.result()[2]):
+        row = wait_until_metered(gateway, answer)
+        assert row["metered_joules"] == pytest.approx(row["profile_joules"], rel=0.4)
+
+
 def test_each_upstream_pays_for_its_own_gpus_and_a_shared_gpu_is_paid_for_once(sqlite_ledger, engines, gateways):
     shared, own, neighbour, unmetered = (engines(idle_watts=1e-3) for _ in range(4))
     before = shared.counter(), own.counter()

@@ -3,17 +3,19 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
+import yaml
 from tokenizers import Tokenizer, models
 
 from sweetspot import Cost, InputError, load_profile, predict
 from sweetspot.fitting import regression
 from sweetspot.fitting.runs import Cell, Run, read_runs_csv
 from sweetspot.measuring import planning
-from sweetspot.measuring.engines import launch, vllm
+from sweetspot.measuring.engines import launch, trtllm, vllm
 from sweetspot.measuring.engines.request import Launch
 from sweetspot.measuring.engines.vocabulary import covering_tokenizer
 from tests.energy.helpers import H100_GRID, H200_GRID, MEASUREMENTS, figures, refusal, run
@@ -189,6 +191,19 @@ def test_an_engine_that_fails_to_start_says_why(program):
     program("raise MemoryError('no room')")
     with pytest.raises(InputError, match=r"stopped while starting.*no room"), launch("trtllm", "m"):
         pass
+
+
+@pytest.mark.parametrize("option", ["--config {}", "--extra_llm_api_options={}"])
+def test_trtllm_keeps_random_weights_beside_the_users_options_and_goes_by_the_folder(program, tmp_path, option):
+    program("")
+    (tmp_path / "mine.yaml").write_text("enable_energy_metrics: true")
+    arguments = (*option.format(tmp_path / "mine.yaml").split(), "--tp_size", "2")
+    line, name = trtllm.command(Launch(str(tmp_path), 1, True, None, tmp_path, arguments))
+    assert (line[-4:-1], name) == (["--tp_size", "2", "--extra_llm_api_options"], tmp_path.name)
+    assert yaml.safe_load(Path(line[-1]).read_text()) == {"load_format": "dummy", "enable_energy_metrics": True}
+    (tmp_path / "mine.yaml").write_text("- [")
+    with pytest.raises(InputError, match="YAML mapping"):
+        trtllm.command(Launch("m", 1, True, None, tmp_path, arguments))
 
 
 def test_a_killed_launcher_leaves_no_engine(program, tmp_path):

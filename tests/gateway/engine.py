@@ -28,6 +28,10 @@ def event(value):
     return f"data: {json.dumps(value, ensure_ascii=False)}\n\n".encode()
 
 
+def named(*events):
+    return [f"event: {each['type']}\n".encode() + event(each) for each in events]
+
+
 def chunk(text=None, finish_reason=None, **delta):
     delta = delta if text is None else {"content": text, **delta}
     choice = {"index": 0, "delta": delta, "finish_reason": finish_reason}
@@ -116,6 +120,8 @@ class Engine:
             raise
 
     async def generate(self, request):
+        if request.path.startswith("/v1/responses/"):
+            return web.json_response({"id": request.path.split("/")[3], "object": "response"})
         body = await request.json()
         while len(self.seen) < self.gather:
             await asyncio.sleep(0.02)
@@ -124,6 +130,14 @@ class Engine:
         written = min([self.output_tokens, *caps])
         if request.path == "/v1/responses":
             return await self._respond(request, body, written)
+        if request.path == "/v1/messages":
+            return await self._message(request, body, written)
+        if request.path == "/v1/messages/count_tokens":
+            return web.json_response({"input_tokens": self.prompt_tokens})
+        if request.path in ("/v1/embeddings", "/v1/rerank", "/v1/score"):
+            data = [{"index": 0, "object": "embedding", "embedding": [0.5, 0.25]}]
+            used = {"prompt_tokens": self.prompt_tokens, "total_tokens": self.prompt_tokens}
+            return web.json_response({"object": "list", "model": MODEL, "data": data, "usage": used})
         used = usage(self.prompt_tokens, written * body.get("n", 1), self.cached_tokens)
         head = {"id": "c1", "created": 1, "model": MODEL}
         if body.get("stream"):
@@ -142,11 +156,32 @@ class Engine:
         used = {"input_tokens": self.prompt_tokens, "output_tokens": written}
         used["input_tokens_details"] = {"cached_tokens": self.cached_tokens}
         output = [{"type": "message", "id": "m1", "role": "assistant", "status": "completed", "content": [part]}]
-        done = {"id": "resp_1", "object": "response", "status": "completed", "output": output, "usage": used}
+        name = body.get("request_id") or f"resp_{self.port}_{len(self.seen)}"
+        done = {"id": name, "object": "response", "status": "completed", "output": output, "usage": used}
         if not body.get("stream"):
             return web.json_response(done)
-        events = [{"type": "response.created", "response": {"id": "resp_1", "output": [], "usage": None}}]
+        events = [{"type": "response.created", "response": {"id": name, "output": [], "usage": None}}]
         events += [{"type": "response.output_text.delta", "delta": " word"}] * written
         events.append({"type": "response.completed", "response": done})
-        pieces = [f"event: {e['type']}\n".encode() + event({**e, "sequence_number": n}) for n, e in enumerate(events)]
+        return await streaming(*named(*({**e, "sequence_number": n} for n, e in enumerate(events))))(request)
+
+    async def _message(self, request, body, written):
+        """As vLLM 0.35 answers: a stream's start has the whole input, and its end has the input less the cached."""
+        used = {"input_tokens": self.prompt_tokens - self.cached_tokens, "output_tokens": written}
+        used["cache_read_input_tokens"] = self.cached_tokens
+        head = {"id": "m1", "type": "message", "role": "assistant", "model": MODEL, "content": []}
+        if not body.get("stream"):
+            content = [{"type": "text", "text": " word" * written}]
+            return web.json_response({**head, "content": content, "stop_reason": "end_turn", "usage": used})
+        pieces = named(
+            {
+                "type": "message_start",
+                "message": {**head, "usage": {"input_tokens": self.prompt_tokens, "output_tokens": 0}},
+            },
+            {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
+            *[{"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": " word"}}] * written,
+            {"type": "content_block_stop", "index": 0},
+            {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": used},
+            {"type": "message_stop"},
+        )
         return await streaming(*pieces)(request)

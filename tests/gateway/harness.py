@@ -11,6 +11,7 @@ import time
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
+import anthropic
 import openai
 import uvloop
 
@@ -87,6 +88,9 @@ class Caller:
     def openai(self, key="unused"):
         return openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key=key, max_retries=0, timeout=300)
 
+    def anthropic(self, key="unused"):
+        return anthropic.Anthropic(base_url=f"http://127.0.0.1:{self.port}", api_key=key, max_retries=0, timeout=300)
+
 
 class Loop:
     """An event loop on a thread of its own."""
@@ -116,8 +120,8 @@ class Site:
         self._stack.callback(self._gateways.close)
         self.close = self._stack.close
 
-    def engine(self):
-        engine = Engine()
+    def engine(self, kind=Engine):
+        engine = kind()
         self.engines.run(engine.start())
         self._stack.callback(lambda: self.engines.run(engine.stop()))
         return engine

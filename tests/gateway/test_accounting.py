@@ -6,37 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from serving.ledger.budgets import Budget
-from serving.ledger.database import open_database
-from serving.ledger.keys import add_key
-from serving.ledger.schema import requests
 from tests.gateway.chats import conversation
 from tests.gateway.engine import answering, chunk, hanging, streaming
 from tests.gateway.harness import HELLO, until
-
-
-@pytest.fixture
-def keyed(site, engine, tmp_path, tokenizer_folder):
-    """A gateway with a ledger, and the headers of a key made with these options."""
-
-    def start(model=None, **key):
-        ledger = str(tmp_path / "ledger.db")
-        database = open_database(ledger, create=True)
-        secret = add_key(database, "team", **key)
-        database.close()
-        model = {"tokenizer": tokenizer_folder, **(model or {})}
-        gateway = site.gateway(engine, settings={"accounting": {"ledger": ledger}}, **model)
-        gateway.rows = lambda: rows(ledger)
-        return gateway, {"authorization": f"Bearer {secret}"}
-
-    return start
-
-
-def rows(ledger):
-    database = open_database(ledger, create=False)
-    with database.reading() as connection:
-        found = [row._asdict() for row in connection.execute(requests.select())]
-    database.close()
-    return found
 
 
 def test_every_v1_route_needs_the_key(keyed, engine):
@@ -125,10 +97,9 @@ def test_concurrent_requests_cannot_all_pass_the_check(keyed, engine):
 def test_a_budgeted_key_cannot_use_what_is_not_priced(keyed, engine):
     gateway, key = keyed(budget=Budget(1e6, "total"))
     refused = [
-        gateway.post("/v1/embeddings", {"input": "a"}, key),
-        gateway.post("/v1/messages", {"messages": HELLO}, key),
+        gateway.post("/v1/moderations", {"input": "a"}, key),
+        gateway.post("/v1/decisions", {"messages": HELLO}, key),
         gateway.post("/v1/responses", {"input": "a", "background": True}, key),
-        gateway.post("/v1/responses", {"input": "a", "previous_response_id": "resp_1"}, key),
     ]
     assert ({(reply.status, reply.error["code"]) for reply in refused}, engine.seen) == ({(403, "not_priced")}, [])
     assert gateway.get("/v1/models", key).status == 200

@@ -165,12 +165,12 @@ def test_each_model_has_its_own_upstream_profile_and_limits(site):
 
 def test_other_routes_are_relayed(gateway, engine):
     engine.handler = answering({"data": [0.5]}, 201)
-    reply = gateway.post("/v1/embeddings?x=a%20b", {"model": MODEL, "input": "Hi"})
+    reply = gateway.post("/v1/moderations?x=a%20b", {"model": MODEL, "input": "Hi"})
     assert (reply.status, reply.json) == (201, {"data": [0.5]})
     gateway.post("/v1/audio/transcriptions", b"--x\r\n\xff", {"content-type": "multipart/form-data; boundary=x"})
     gateway.request("DELETE", "/v1/responses/resp_1")
-    embeddings, audio, delete = engine.seen
-    assert (embeddings.path, embeddings.body["input"]) == ("/v1/embeddings?x=a%20b", "Hi")
+    moderation, audio, delete = engine.seen
+    assert (moderation.path, moderation.body["input"]) == ("/v1/moderations?x=a%20b", "Hi")
     assert (audio.data, audio.headers["content-type"]) == (b"--x\r\n\xff", "multipart/form-data; boundary=x")
     assert (delete.method, delete.path) == ("DELETE", "/v1/responses/resp_1")
 

@@ -1,22 +1,20 @@
 """What every dialect must say: where its prompt and its cap are, and how its answers and errors look."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple, TypeGuard
+from functools import cached_property
+from typing import Any, TypeGuard
 
-from serving.api.events import EventStream, Json, generated_texts
+from serving.api.dialects.fields import NOT_IN_THE_PROMPT
+from serving.api.events import EventStream, generated_texts, parse_json
+from serving.api.prompts import OTHER_FIELDS, Chat, Counted, Json, Prompt, holding_text
 from serving.errors import ApiError, invalid
 from serving.policy.limits import UNBOUNDED
-from serving.policy.pricing import Usage
+from serving.policy.pricing import Pricing, Usage
 
 _MOST_CHOICES = 10_000
-
-
-class Chat(NamedTuple):
-    """A prompt as chat messages, whatever its route."""
-
-    messages: list[Json]
-    options: Json
-    """Variables for the chat template."""
+_VARIABLES = ("tools", "documents", "add_generation_prompt", "reasoning_effort")
+_VARIABLES = ("tools", "documents", "add_generation_prompt", "reasoning_effort")
+TEMPLATE_FIELDS = (*_VARIABLES, "functions", "chat_template_kwargs")
 
 
 class Dialect(ABC):
@@ -25,7 +23,8 @@ class Dialect(ABC):
     path: str
     """It follows `/v1`."""
     prompt_field: str
-    stream_kind: type[EventStream]
+    read_fields: tuple[str, ...] = ()
+    """The further fields that `read` takes into account."""
     cap_fields: tuple[str, ...] = ("max_tokens", "max_completion_tokens", "n_predict")
     """The first is set when the client gave none. The last is llama-server's own, and overrides the others there."""
     engine_caps = False
@@ -33,16 +32,45 @@ class Dialect(ABC):
     takes_video = False
 
     @abstractmethod
-    def read(self, body: Json) -> Chat | list[str | list[int]]:
-        """The chat, or the bare prompts. Raises `ApiError` if the body is malformed."""
+    def read(self, body: Json) -> Chat | list[Prompt]:
+        """A chat, which can be cut, or prompts that cannot. Raises `ApiError` if the body is malformed."""
+
+    def prompts(self, body: Json, stored_tokens: int = 0) -> Chat | list[Prompt]:
+        """What `read` gives, and with it every other field that an engine may add to a prompt."""
+        prompts = self.read(body)
+        others = holding_text(body, self._known_fields)
+        if stored_tokens:
+            others["stored history"] = Counted(stored_tokens)
+        if not others:
+            return prompts
+        if isinstance(prompts, Chat):
+            others |= prompts.options.get(OTHER_FIELDS, {})
+            return Chat(prompts.messages, prompts.options | {OTHER_FIELDS: others})
+        return [(prompt, others) for prompt in prompts]
+
+    @cached_property
+    def _known_fields(self) -> frozenset[str]:
+        return NOT_IN_THE_PROMPT | {self.prompt_field, *self.read_fields}
+
+    def uncountable(self, body: Json) -> str | None:
+        """The field, if any, that lets a short request become a prompt of any length."""
+        options = body.get("chat_template_kwargs")
+        if body.get("chat_template") or (isinstance(options, dict) and options.get("chat_template")):
+            return "chat_template"
+        return "padding" if body.get("padding") == "max_length" else None
+
+    def recognises(self, body: Json) -> bool:
+        """Whether a body that came without its route, for a quote, is of this dialect."""
+        return self.prompt_field in body
 
     def write(self, body: Json, kept: list[int], shortened: dict[int, Any]) -> Json:
         """The fields to change so as to keep only these messages of a chat, some with new content."""
         messages = body["messages"]
         return {"messages": [{**messages[i], "content": shortened[i]} if i in shortened else messages[i] for i in kept]}
 
-    def authorization(self, headers: dict[bytes, bytes]) -> str:
-        return headers.get(b"authorization", b"").decode("latin-1")
+    def authorizations(self, headers: dict[bytes, bytes]) -> list[str]:
+        """The credentials to try, each as an Authorization header states them."""
+        return [headers.get(b"authorization", b"").decode("latin-1")]
 
     def error(self, error: ApiError) -> Json:
         return error.body()
@@ -55,9 +83,17 @@ class Dialect(ABC):
         """Whether the engine holds a part of the prompt."""
         return False
 
-    def stream(self, body: Json, sequences: int) -> tuple[EventStream, Json]:
-        """What follows a streamed answer, and the fields to change so that it states its usage."""
-        return self.stream_kind(), {}
+    def stores(self, body: Json) -> bool:
+        """Whether the engine may keep the answer, and give it to whoever names its id."""
+        return False
+
+    def stream(self, body: Json, pricing: Pricing) -> tuple[EventStream | None, Json]:
+        """What follows a streamed answer, if there can be one, and the fields to change so that it states its usage."""
+        return None, {}
+
+    def answer(self, data: bytes) -> Json | None:
+        """An answer that was not streamed, or at least its usage; None if it is no answer."""
+        return parse_json(data)
 
     def usage(self, usage: Any) -> Usage | None:
         """An engine's usage object; None if it gives no believable counts."""
@@ -73,7 +109,7 @@ class Dialect(ABC):
 
     def written(self, answer: Json) -> str:
         """What the model wrote, in an answer that was not streamed."""
-        return "".join(generated_texts(answer.get("choices") or answer.get("output")))
+        return "".join(generated_texts(answer.get("choices") or answer.get("output") or answer.get("content")))
 
     def choices(self, body: Json) -> int:
         """How many answers the engine writes for each prompt."""
@@ -113,14 +149,37 @@ def _whole(body: Json, name: str) -> int:
 
 
 def template_options(body: Json) -> Json:
-    extra = body.get("chat_template_kwargs")
-    options: Json = {"tools": None, **extra} if isinstance(extra, dict) else {"tools": None}
-    for name in ("tools", "documents", "add_generation_prompt", "reasoning_effort"):
-        if body.get(name) not in (None, []):
-            options[name] = body[name]
-    if body.get("functions") and isinstance(body["functions"], list) and not options["tools"]:
-        options["tools"] = [as_chat_tool(function) for function in body["functions"]]
-    return options
+    """The variables for a chat template, from the `TEMPLATE_FIELDS`. Engines differ on which of two given wins."""
+    options: Json = {"tools": None}
+    if body.keys().isdisjoint(TEMPLATE_FIELDS):
+        return options
+    given = {name: body[name] for name in TEMPLATE_FIELDS if body.get(name) not in (None, [])}
+    if isinstance(given.get("functions"), list) and "tools" not in given:
+        given["tools"] = [as_chat_tool(function) for function in given.pop("functions")]
+    extra = given.pop("chat_template_kwargs") if isinstance(given.get("chat_template_kwargs"), dict) else {}
+    overridden = {f"other {name}": extra[name] for name in (*given, "messages", OTHER_FIELDS) if name in extra}
+    return options | extra | given | {OTHER_FIELDS: holding_text(overridden)}
+
+
+def chat_of(messages: Any, body: Json, name: str = "messages") -> Chat:
+    if not isinstance(messages, list) or not messages:
+        raise invalid(name, "a list of at least one message")
+    for index, message in enumerate(messages):
+        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+            raise invalid(f"{name}[{index}]", "an object with a 'role'")
+    return Chat(messages, template_options(body))
+
+
+def bare_prompts(prompt: Any, name: str) -> list[Prompt]:
+    if isinstance(prompt, str):
+        return [prompt]
+    if isinstance(prompt, list) and prompt:
+        kinds = set(map(type, prompt))
+        if kinds == {int}:
+            return [prompt]
+        if kinds == {str} or (kinds == {list} and all(set(map(type, ids)) == {int} for ids in prompt)):
+            return prompt
+    raise invalid(name, "a string, a list of token ids, or a list of either")
 
 
 def as_chat_tool(tool: Any) -> Any:

@@ -1,14 +1,24 @@
 """`/v1/chat/completions`."""
 
-from serving.api.dialects.base import Chat, Dialect, template_options
-from serving.api.events import EventStream, Json, energy_comment, parse_event, payload_of, write_event
-from serving.errors import ApiError, invalid
+from typing import Any
+
+from serving.api.dialects.base import TEMPLATE_FIELDS, Dialect, chat_of, is_count
+from serving.api.events import EventStream, energy_comment, parse_event, payload_of, write_event
+from serving.api.prompts import Chat, Json
+from serving.errors import ApiError
+from serving.policy.pricing import Pricing
 
 
 class ChunkStream(EventStream):
     """A stream of chat or completion chunks."""
 
     markers = (b'_tokens"', b"[DONE]")
+
+    def __init__(self, wants_usage: bool = False, sequences: int = 1, prompts: int = 1) -> None:
+        super().__init__()
+        self._wants_usage, self._sequences, self._prompts = wants_usage, sequences, prompts
+        self._totals: list[Json] = []
+        self._latest: Json | None = None
 
     @property
     def complete(self) -> bool:
@@ -37,6 +47,8 @@ class ChunkStream(EventStream):
         payload = payload_of(raw)
         if payload == b"[DONE]":
             self.done = True
+            if self._prompts > 1:
+                self.usage = _added(self._totals) if self._totals else self._latest
             return b""
         if not payload:
             return raw + b"\n\n"
@@ -44,7 +56,10 @@ class ChunkStream(EventStream):
         event = parse_event(raw) if self.markers[0] in raw else None
         if event is None or not isinstance(event.get("usage"), dict):
             return earlier + raw + b"\n\n"
-        self.usage = event["usage"]
+        if self._prompts == 1:
+            self.usage = event["usage"]
+        else:
+            self._note(event)
         # llama-server puts the usage on its last choice, and vLLM can be asked to put it on every one.
         if event.get("choices") and not (self._wants_usage and _finishes(event)):
             del event["usage"]
@@ -52,9 +67,30 @@ class ChunkStream(EventStream):
         self._held = event
         return earlier
 
+    def _note(self, event: Json) -> None:
+        """TensorRT-LLM gives each of several prompts a usage of its own, so none is the whole before the end."""
+        self._latest = event["usage"]
+        if not event.get("choices"):
+            self._totals.append(event["usage"])
+
+    def end_of_input(self) -> bytes:
+        rest = super().end_of_input()
+        self.usage = self.usage or (_added(self._totals) if self._totals else None)
+        return rest
+
     def _release(self) -> bytes:
         held, self._held = self._held, None
         return write_event(held) if held is not None and self._wants_usage else b""
+
+
+def _added(usages: list[Any]) -> Json:
+    """Field by field, where all of them give a count."""
+    columns = {name: [usage.get(name) for usage in usages] for name in usages[0]}
+    return {
+        name: sum(values) if all(map(is_count, values)) else _added(values)
+        for name, values in columns.items()
+        if all(map(is_count, values)) or all(isinstance(value, dict) for value in values)
+    }
 
 
 def _finishes(event: Json) -> bool:
@@ -65,22 +101,16 @@ def _finishes(event: Json) -> bool:
 class Chunked(Dialect):
     """A dialect whose streams are chunks, which state their usage only when asked to."""
 
-    def stream(self, body: Json, sequences: int) -> tuple[EventStream, Json]:
+    def stream(self, body: Json, pricing: Pricing) -> tuple[EventStream, Json]:
         options = body["stream_options"] if isinstance(body.get("stream_options"), dict) else {}
         wants_usage = bool(options.get("include_usage"))
         asking = body.get("stream") and not wants_usage
         changes = {"stream_options": {**options, "include_usage": True}} if asking else {}
-        return ChunkStream(wants_usage, sequences), changes
+        return ChunkStream(wants_usage, pricing.sequences, pricing.prompts), changes
 
 
 class ChatCompletions(Chunked):
-    path, prompt_field, takes_video = "/chat/completions", "messages", True
+    path, prompt_field, read_fields, takes_video = "/chat/completions", "messages", TEMPLATE_FIELDS, True
 
     def read(self, body: Json) -> Chat:
-        messages = body.get("messages")
-        if not isinstance(messages, list) or not messages:
-            raise invalid("messages", "a list of at least one message")
-        for index, message in enumerate(messages):
-            if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-                raise invalid(f"messages[{index}]", "an object with a 'role'")
-        return Chat(messages, template_options(body))
+        return chat_of(body.get("messages"), body)

@@ -1,24 +1,16 @@
 """`/v1/completions`."""
 
+from serving.api.dialects.base import bare_prompts
 from serving.api.dialects.chat import Chunked
-from serving.api.events import Json
-from serving.errors import invalid
+from serving.api.prompts import Json, Prompt
 
 
 class Completions(Chunked):
-    path, prompt_field, engine_caps = "/completions", "prompt", True
+    path, prompt_field, read_fields, engine_caps = "/completions", "prompt", ("suffix",), True
 
-    def read(self, body: Json) -> list[str | list[int]]:
-        prompt = body.get("prompt")
-        if isinstance(prompt, str):
-            return [prompt]
-        if isinstance(prompt, list) and prompt:
-            kinds = set(map(type, prompt))
-            if kinds == {int}:
-                return [prompt]
-            if kinds == {str} or (kinds == {list} and all(set(map(type, ids)) == {int} for ids in prompt)):
-                return prompt
-        raise invalid("prompt", "a string, a list of token ids, or a list of either")
+    def read(self, body: Json) -> list[Prompt]:
+        prompts = bare_prompts(body.get("prompt"), "prompt")
+        return [(prompt, {"suffix": body["suffix"]}) for prompt in prompts] if body.get("suffix") else prompts
 
     def capped(self, body: Json, cap: int) -> Json:
         # On this route vLLM reads `max_tokens` alone.

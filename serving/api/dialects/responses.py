@@ -2,10 +2,13 @@
 
 from typing import Any
 
-from serving.api.dialects.base import Chat, Dialect, as_chat_tool, template_options
-from serving.api.events import EventStream, Json, energy_comment, parse_event, payload_of, write_event
+from serving.api.dialects.base import TEMPLATE_FIELDS, Dialect, as_chat_tool, template_options
+from serving.api.events import EventStream, energy_comment, parse_event, payload_of, write_named
+from serving.api.prompts import Chat, Json, holding_text
 from serving.errors import ApiError, invalid
+from serving.policy.pricing import Pricing
 
+_ITEM_FIELDS = ("type", "id", "call_id", "status", "role", "content", "encrypted_content")
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 
 
@@ -24,8 +27,7 @@ class ResponseStream(EventStream):
 
     def ending(self, energy: Json, counted_usage: Json) -> bytes:
         assert self._held is not None
-        event = {**self._held, "response": {**self._held["response"], "energy": energy}, "energy": energy}
-        return b"event: %s\n%s" % (event["type"].encode(), write_event(event))
+        return write_named({**self._held, "response": {**self._held["response"], "energy": energy}, "energy": energy})
 
     def failure(self, energy: Json, error: ApiError | None) -> bytes:
         if self._held is not None:
@@ -35,12 +37,14 @@ class ResponseStream(EventStream):
         body, number = error.body(), self._last_event().get("sequence_number")
         number = number + 1 if isinstance(number, int) else 0
         event = {**body["error"], "type": "error", "sequence_number": number, **body}
-        return energy_comment(energy) + b"event: error\n" + write_event(event)
+        return energy_comment(energy) + write_named(event)
 
     def _inspect(self, raw: bytes) -> bytes:
         if not raw or self.done:
             return b""
         event = parse_event(raw)
+        if self.answer_id is None and event is not None and isinstance(event.get("response"), dict):
+            self.answer_id = event["response"].get("id")
         if event is None or event.get("type") not in _ENDINGS or not isinstance(event.get("response"), dict):
             self.done = payload_of(raw) == b"[DONE]"
             return b"" if self.done else raw + b"\n\n"
@@ -52,7 +56,7 @@ class ResponseStream(EventStream):
 class Responses(Dialect):
     """Each input item reads as one message, after one for the instructions."""
 
-    path, prompt_field, stream_kind = "/responses", "input", ResponseStream
+    path, prompt_field, read_fields = "/responses", "input", ("instructions", *TEMPLATE_FIELDS)
     cap_fields = ("max_output_tokens", "n_predict")
 
     def unpriced(self, body: Json) -> str | None:
@@ -60,6 +64,12 @@ class Responses(Dialect):
 
     def continues(self, body: Json) -> bool:
         return bool(body.get("previous_response_id") or body.get("conversation"))
+
+    def stores(self, body: Json) -> bool:
+        return body.get("store") is not False
+
+    def stream(self, body: Json, pricing: Pricing) -> tuple[EventStream, Json]:
+        return ResponseStream(), {}
 
     def read(self, body: Json) -> Chat:
         items = body.get("input")
@@ -87,12 +97,18 @@ class Responses(Dialect):
 
 
 def _as_message(item: Json) -> Json:
+    read: tuple[str, ...] = ()
     if isinstance(item.get("role"), str):
-        return {"role": item["role"], "content": item.get("content")}
-    if "call_id" in item and "output" in item:
-        return {"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}
-    if item.get("type") == "reasoning":
-        return {"role": "assistant", "content": item.get("content") or item.get("summary")}
-    function = {"name": item.get("name", item.get("type")), "arguments": item.get("arguments", item)}
-    call = {"id": item.get("call_id"), "type": "function", "function": function}
-    return {"role": "assistant", "content": "", "tool_calls": [call]}
+        message = {"role": item["role"], "content": item.get("content")}
+    elif "call_id" in item and "output" in item:
+        message, read = {"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}, ("output",)
+    elif item.get("type") == "reasoning":
+        message = {"role": "assistant", "content": item.get("content") or item.get("summary")}
+        read = () if item.get("content") else ("summary",)
+    else:
+        function = {"name": item.get("name", item.get("type")), "arguments": item.get("arguments", item)}
+        call = {"id": item.get("call_id"), "type": "function", "function": function}
+        message = {"role": "assistant", "content": item.get("content") or "", "tool_calls": [call]}
+        read = ("name", "arguments") if "arguments" in item else tuple(item)
+    rest = holding_text(item, (*_ITEM_FIELDS, *read)) if len(item) > 2 else None
+    return message | {"rest of an item": rest} if rest else message

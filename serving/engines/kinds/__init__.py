@@ -2,11 +2,12 @@
 
 from serving.api.dialects import Json
 from serving.engines.kinds.base import Kind
+from serving.engines.kinds.trtllm import Trtllm
 from serving.engines.kinds.vllm import Vllm
 
 _BY_OWNER = {
     "vllm": Vllm("vllm"),
-    "tensorrt_llm": Kind("trtllm"),
+    "tensorrt_llm": Trtllm("trtllm"),
     "llamacpp": Kind("llama-server"),
     "sglang": Kind("sglang"),
 }

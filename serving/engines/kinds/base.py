@@ -6,6 +6,8 @@ from serving.api.dialects import Json
 class Kind:
     completion_tokens: int | None = None
     """Its own cap on a completion that names none."""
+    root_paths: tuple[str, ...] = ()
+    """The routes that it serves beside `/v1`, not under it."""
 
     def __init__(self, name: str | None) -> None:
         self.name = name
@@ -19,3 +21,7 @@ class Kind:
         """What an entry of its `/v1/models` says of the context's length, unchecked."""
         meta = entry.get("meta")
         return entry.get("max_model_len") or (meta.get("n_ctx") if isinstance(meta, dict) else None)
+
+    def names_its_model(self, entry: Json) -> bool:
+        """Whether an entry that does not name a profile's model must be of another."""
+        return True

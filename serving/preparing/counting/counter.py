@@ -1,16 +1,21 @@
 """Counting chats and prompts, remembering the count of every piece of text seen lately."""
 
 import json
-from typing import Any, NamedTuple
+from collections.abc import Container
+from typing import Any, NamedTuple, cast
 
 import orjson
 
-from serving.api.dialects import Chat, Json
+from serving.api.prompts import OTHER_FIELDS, Chat, Counted, Json, Prompt, holding_text
 from serving.preparing.counting.template import ChatTemplate
 from serving.preparing.counting.tokenizer import Tokenizer
 
 _REMEMBERED = 100_000
 _TEXT_PARTS = ("text", "refusal", "thinking")
+_MEDIA = ("image_url", "video_url", "audio_url", "input_audio", "file", "file_data", "image_embeds", "audio_embeds")
+_PART_FIELDS = frozenset(("type", "cache_control", "signature", "annotations", "logprobs", *_MEDIA))
+_MESSAGE_FIELDS = frozenset(("content", "tool_calls", "reasoning", "reasoning_content", "cache_control", "annotations"))
+_PACKED_TOKENS_PER_CHAR = 3 / 16  # of 32-bit token ids in base64
 # Used where there is no template: role markers around a message, and a default system prompt at its longest.
 _MESSAGE_TOKENS, _CHAT_TOKENS = 5, 30
 
@@ -59,38 +64,94 @@ class Counter:
             self._recent[key] = tokens
         return tokens
 
-    def each(self, prompt: Chat | list[str | list[int]]) -> list[Count]:
-        """What a dialect read: one count for a chat, or one for each bare prompt."""
-        return [self.chat(*prompt)] if isinstance(prompt, Chat) else [self.prompt(each) for each in prompt]
+    def each(self, prompts: Chat | list[Prompt]) -> list[Count]:
+        """What a dialect read: one count for a chat, or one for each prompt."""
+        return [self.chat(*prompts)] if isinstance(prompts, Chat) else [self.prompt(each) for each in prompts]
 
-    def prompt(self, prompt: str | list[int]) -> Count:
-        """A completion's prompt, as text or as token ids."""
-        if not isinstance(prompt, str):
-            return Count(len(prompt))
-        return Count(self.text(prompt) + self._tokenizer.added_to_prompt, () if self.exact else ("tokens_estimated",))
+    def prompt(self, prompt: Prompt) -> Count:
+        if isinstance(prompt, str):
+            tokens = self.text(prompt) + self._tokenizer.added_to_prompt
+            return Count(tokens, () if self.exact else ("tokens_estimated",))
+        if isinstance(prompt, Chat):
+            return self.chat(*prompt)
+        if isinstance(prompt, tuple):
+            counts = [self.prompt(part) for part in cast("tuple[Prompt, ...]", prompt)]
+            return Count(sum([n for n, _ in counts]), tuple(code for _, codes in counts for code in codes))
+        return Count(len(prompt) if isinstance(prompt, list) else self._loose(prompt))
 
     def chat(self, messages: list[Json], options: Json) -> Count:
-        """The whole prompt. `options` are the template's variables, `tools` among them."""
+        """The whole prompt. `options` are the template's variables, `tools` among them.
+
+        What the template leaves out is counted all the same, since an engine may be running one that shows it.
+        """
         tools = options.get("tools")
         template = self._tool_template if tools else self._template
-        media = media_parts(messages)
+        rich = [m for m in messages if len(m) != 2 or type(m.get("content")) is not str]
+        media = media_parts(rich)
         warnings = () if all(isinstance(part, PricedPart) for part in media) else ("media_estimated",)
         rendered = template and template.render([_for_template(m, template) for m in messages], options)
         if template is None or not rendered:
-            tokens = _CHAT_TOKENS + self._json(tools) + sum(map(self.message, messages))
+            tokens = _CHAT_TOKENS + self._json(tools) + self._options(options, ()) + sum(map(self.message, messages))
             return Count(tokens, (*warnings, "tokens_estimated"))
-        tokens = self._rendered(rendered) + self._media(media)
-        # What a template leaves out is counted all the same: an engine may be running a template that shows it.
+        tokens = self._rendered(rendered) + self._options(options, template.names)
         if not template.shows_tools:
             tokens += self._json(tools)
-        if not template.shows_calls:
-            tokens += sum(map(self._calls, messages))
+        for message in rich:
+            tokens += self._beside_content(message, template.names)
+            tokens += 0 if template.shows_calls else self._calls(message)
+            tokens += 0 if template.shows_reasoning else self._reasoning(message)
         return Count(tokens, warnings)
 
-    def message(self, message: Json) -> int:
-        """About what one message adds to a chat. It depends on no other message."""
-        overhead = self._overhead["assistant" if message["role"] == "assistant" else "user"]
-        return overhead + self.text(text_of(message)) + self._calls(message) + self._media(media_parts([message]))
+    def message(self, message: Json, latest: bool = True) -> int:
+        """About what one message adds to a chat. Many templates show reasoning only in the `latest` turn."""
+        role = message["role"]
+        tokens = self._overhead["assistant" if role == "assistant" else "user"] + self.text(text_of(message))
+        if len(message) == 2 and type(message.get("content")) is str and role in ("user", "assistant"):
+            return tokens
+        if latest or not (self._template and self._template.drops_old_reasoning):
+            tokens += self._reasoning(message)
+        return tokens + self._calls(message) + self._beside_content(message, ())
+
+    def _reasoning(self, message: Json) -> int:
+        reasoning = _reasoning_of(message)
+        return self.text(reasoning) if reasoning else 0
+
+    def _beside_content(self, message: Json, shown: Container[str]) -> int:
+        """Its media, and the fields of it and of its parts that are neither its text, its calls nor its reasoning."""
+        fields = holding_text(message, _MESSAGE_FIELDS)
+        tokens = self._loose({name: value for name, value in fields.items() if name not in shown}) if fields else 0
+        if "name" not in shown and "name" not in fields and type(message.get("name")) is str:
+            tokens += self.text(message["name"])
+        for part in message["content"] if type(message.get("content")) is list else ():
+            if isinstance(part, PricedPart):
+                tokens += part.tokens
+            elif isinstance(part, dict):
+                text = part_text(part)
+                rest = {n: v for n, v in holding_text(part, _PART_FIELDS).items() if v is not text and not _is_file(v)}
+                tokens += self._loose(rest) + (self._media_tokens if text is None else 0)
+        return tokens
+
+    def _options(self, options: Json, shown: Container[str]) -> int:
+        if len(options) == 1 and "tools" in options:
+            return 0
+        unshown = {name: v for name, v in holding_text(options, ("tools", OTHER_FIELDS)).items() if name not in shown}
+        return self._loose(unshown) + self._loose(options.get(OTHER_FIELDS) or {})
+
+    def _loose(self, fields: Json) -> int:
+        """Fields whose place in the prompt is unknown, each at the most that an engine could make of it."""
+        tokens = 0
+        for value in fields.values():
+            if isinstance(value, Counted):
+                tokens += value.tokens
+            elif isinstance(value, str):
+                tokens += max(self.text(value), int(len(value) * _PACKED_TOKENS_PER_CHAR))
+            elif _are_ids(value):
+                tokens += len(value)
+            elif isinstance(value, dict) and (ids := {name: v for name, v in value.items() if _are_ids(v)}):
+                tokens += self._loose(ids) + self._json({name: v for name, v in value.items() if name not in ids})
+            else:
+                tokens += self._json(value)
+        return tokens
 
     def _rendered(self, prompt: str) -> int:
         if self._separator is None:
@@ -100,11 +161,8 @@ class Counter:
         first, *rest = prompt.split(self._separator)
         return self.text(first) + sum([self.text(self._separator + piece) for piece in rest])
 
-    def _media(self, parts: list[Any]) -> int:
-        return sum([part.tokens if isinstance(part, PricedPart) else self._media_tokens for part in parts])
-
     def _calls(self, message: Json) -> int:
-        return self._json(message.get("tool_calls") or message.get("function_call"))
+        return self._json(message.get("tool_calls"))
 
     def _json(self, value: Any) -> int:
         return self.text(json.dumps(value, ensure_ascii=False)) if value else 0
@@ -135,7 +193,26 @@ def part_text(part: Any) -> str | None:
     """The text of one part of list content; None for an image or the like."""
     if not isinstance(part, dict):
         return str(part)
+    if len(part) == 2 and type(part.get("text")) is str and "type" in part:
+        return str(part["text"])
+    if any(part.get(name) for name in _MEDIA) or _is_file(part.get("source")):
+        return None
     return next((part[name] for name in _TEXT_PARTS if isinstance(part.get(name), str)), None)
+
+
+def _is_file(source: Any) -> bool:
+    """Whether this is the `source` of one of Anthropic's images, or of a document that is not plain text."""
+    return isinstance(source, dict) and source.get("type") in ("base64", "url", "file")
+
+
+def _are_ids(value: Any) -> bool:
+    return type(value) is list and set(map(type, value)) == {int}
+
+
+def _reasoning_of(message: Json) -> str:
+    """Engines differ on which field wins, so the longer counts."""
+    first, second = message.get("reasoning") or "", message.get("reasoning_content") or ""
+    return max(str(first), str(second), key=len)
 
 
 def media_parts(messages: list[Json]) -> list[Any]:
@@ -160,6 +237,8 @@ def _for_template(message: Json, template: ChatTemplate) -> Json:
     plain = {name: value for name, value in message.items() if value is not None and value != []}
     if isinstance(plain.get("tool_calls"), list):
         plain["tool_calls"] = [_with_parsed_arguments(call) for call in plain["tool_calls"]]
+    if reasoning := _reasoning_of(message):  # vLLM gives the template both names
+        plain["reasoning"] = plain["reasoning_content"] = reasoning
     return {**plain, "role": role, "content": text_of(message)}
 
 

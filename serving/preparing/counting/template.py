@@ -1,6 +1,7 @@
 """Rendering a model's Jinja chat template, with the names that transformers and vLLM give it."""
 
 import json
+import re
 import time
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -38,11 +39,18 @@ class ChatTemplate:
         self._wants_parts = not self._shows([marked])
         function = {"name": _MARK, "description": "a", "parameters": {"type": "object", "properties": {}}}
         call = {"id": _CALL_ID, "type": "function", "function": {"name": _MARK, "arguments": {}}}
+        plain_call = {**call, "function": {"name": "a", "arguments": {}}}
         caller = {"role": "assistant", "content": "", "tool_calls": [call]}
         result = {"role": "tool", "content": "a", "tool_call_id": _CALL_ID}
         self.shows_tools = self._shows([question], tools=[{"type": "function", "function": function}])
         self.shows_calls = self._shows([question, caller, result])
         self.shows_results = self._shows([question, caller, {**result, "content": _MARK}])
+        thinker = {**caller, "reasoning": _MARK, "reasoning_content": _MARK, "tool_calls": [plain_call]}
+        self.shows_reasoning = self._shows([question, thinker, result])
+        later: list[Json] = [question, thinker, result, {"role": "assistant", "content": "a"}, question]
+        self.drops_old_reasoning = self.shows_reasoning and not self._shows(later)
+        self.names = frozenset(re.findall(r"\w+", source))
+        """It can show a variable or a message's field only if its name is among these."""
         self.shows_developer = self._shows([{**marked, "role": "developer"}, question])
 
     def render(self, messages: list[Json], options: Mapping[str, Any]) -> str | None:

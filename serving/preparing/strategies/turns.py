@@ -53,7 +53,9 @@ class Turns:
 
     def outline(self, fixed_tokens: int) -> list[Message]:
         """The messages, with the sizes by which the cut is chosen. `fixed_tokens` are the template's and the tools'."""
-        return [_outline(message, self.counter.message(message)) for message in self.chat.messages]
+        messages = self.chat.messages
+        asked = max((i for i, message in enumerate(messages) if message["role"] == "user"), default=0)
+        return [_outline(message, self.counter.message(message, i > asked)) for i, message in enumerate(messages)]
 
     def shorten(self, fitted: Fitted, gate: Gate) -> Fitted:
         """A strategy's chance to rewrite the messages that are kept."""

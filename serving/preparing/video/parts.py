@@ -19,6 +19,11 @@ class Place(NamedTuple):
         return f"messages[{self.message}].content[{self.part}]"
 
 
+def may_hold_video(data: bytes) -> bool:
+    """A quick look at a body, in which JSON lets any letter be escaped."""
+    return b"video" in data or b"\\u00" in data
+
+
 def has_video(messages: Any) -> bool:
     """Safe on anything that JSON can hold."""
     for message in messages if type(messages) is list else ():

@@ -62,12 +62,12 @@ def launch(
             (scratch / "model/config.json").write_bytes(Path(model).read_bytes())
             tokenizer = covering_tokenizer(tokenizer or EMBEDDED_MODEL, Path(model), scratch / "tokenizer")
             model, random_weights = str(scratch / "model"), True
-        request = Launch(model, _free_port(), random_weights, tokenizer, scratch)
+        request = Launch(model, _free_port(), random_weights, tokenizer, scratch, tuple(arguments))
         command, served_name = importlib.import_module(f"{__name__}.{engine}").command(request)
         log_path = log_path or scratch / "engine.log"
         with log_path.open("wb") as log:
             process = subprocess.Popen(
-                [sys.executable, "-P", str(Path(__file__).with_name("guard.py")), *command, *arguments],
+                [sys.executable, "-P", str(Path(__file__).with_name("guard.py")), *command],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=subprocess.STDOUT,

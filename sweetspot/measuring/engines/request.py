@@ -16,6 +16,8 @@ class Launch:
     random_weights: bool
     tokenizer: str | None
     scratch: Path
+    arguments: tuple[str, ...] = ()
+    """The user's own, which come after the launcher's and so override them."""
 
     @property
     def address(self) -> list[str]:

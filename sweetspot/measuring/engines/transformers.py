@@ -28,7 +28,7 @@ def command(launch: Launch) -> tuple[list[str], str]:
     line.append("--continuous-batching")
     if not Path("/dev/nvidiactl").exists():
         line += _ON_CPU.split()
-    return line, model
+    return [*line, *launch.arguments], model
 
 
 def _random_model(launch: Launch) -> str:

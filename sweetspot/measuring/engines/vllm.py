@@ -19,7 +19,7 @@ def command(launch: Launch) -> tuple[list[str], str]:
             line = _with_gaussian_weights(line, launch.scratch)
     if launch.tokenizer:
         line += ["--tokenizer", launch.tokenizer]
-    return line, launch.model
+    return [*line, *launch.arguments], launch.model
 
 
 def _may_have_experts(model: str) -> bool:

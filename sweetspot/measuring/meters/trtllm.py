@@ -26,7 +26,8 @@ class TrtllmMeter(Meter):
             raise MeterError(f"No meter: {self._url} cannot be reached ({error}).") from None
         if status != 200:
             raise MeterError(
-                f"No meter: {self._url} answered {status}. Start trtllm-serve with `enable_energy_metrics: true`."
+                f"No meter: {self._url} answered {status}. It needs TensorRT-LLM 1.3.0rc9 or later, started with "
+                "`enable_energy_metrics: true`. With an older one, use the meter nvml or dcgm:URL."
             )
         try:
             joules = float(json.loads(body)["total_energy_j"])

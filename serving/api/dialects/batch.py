@@ -1,0 +1,19 @@
+"""vLLM's `/v1/chat/completions/batch`: several chats, answered together and never streamed."""
+
+from serving.api.dialects.base import TEMPLATE_FIELDS, Dialect, chat_of
+from serving.api.prompts import Json, Prompt
+from serving.errors import invalid
+
+
+class ChatBatch(Dialect):
+    path, prompt_field, read_fields = "/chat/completions/batch", "messages", TEMPLATE_FIELDS
+
+    def read(self, body: Json) -> list[Prompt]:
+        chats = body.get("messages")
+        if not isinstance(chats, list) or not chats:
+            raise invalid("messages", "a list of at least one chat")
+        return [chat_of(messages, body, f"messages[{index}]") for index, messages in enumerate(chats)]
+
+    def recognises(self, body: Json) -> bool:
+        chats = body.get("messages")
+        return isinstance(chats, list) and any(isinstance(chat, list) for chat in chats[:1])

@@ -1,0 +1,210 @@
+"""Anthropic's `/v1/messages`. It is read as the chat that vLLM makes of it, and sent on as it came."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from serving.api.dialects.base import TEMPLATE_FIELDS, Dialect, chat_of, is_count
+from serving.api.events import EventStream, energy_comment, parse_event, write_named
+from serving.api.prompts import Chat, Json, holding_text
+from serving.errors import ApiError
+from serving.policy.pricing import Pricing, Usage
+
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
+_ERROR_TYPES |= {413: "request_too_large", 429: "rate_limit_error", 503: "overloaded_error", 504: "timeout_error"}
+_NOT_CONTENT = ("tool_result", "tool_use", "thinking", "redacted_thinking")
+_BLOCK_FIELDS = {"type", "id", "tool_use_id", "cache_control", "signature"}
+_BILLING_LINE, _BILLING_CHARS = "x-anthropic-billing-header", 256
+_LEAST_THINKING_TOKENS = 1024
+
+
+class MessageStream(EventStream):
+    """Its input is counted in `message_start`, and its output in `message_delta`, which may restate the input."""
+
+    markers = (b"message_", b"[DONE]")
+    _counts: Json | None = None
+
+    @property
+    def complete(self) -> bool:
+        return self.done
+
+    def ending(self, energy: Json, counted_usage: Json) -> bytes:
+        stop = {"type": "message_stop"}
+        events = [{**self._held, "energy": energy}, stop] if self._held else [{**stop, "energy": energy}]
+        return b"".join(map(write_named, events))
+
+    def failure(self, energy: Json, error: ApiError | None) -> bytes:
+        return self._release() + energy_comment(energy) + (write_named(_error(error)) if error else b"")
+
+    def _inspect(self, raw: bytes) -> bytes:
+        if not raw or self.done:
+            return b""
+        event = parse_event(raw) or {}
+        kind = event.get("type")
+        if kind == "message_stop":
+            self.done = True
+            return b""
+        if kind == "message_start" and isinstance(event.get("message"), dict):
+            self._count(event["message"].get("usage"))
+        if kind != "message_delta":
+            return (b"" if kind in (None, "ping") else self._release()) + raw + b"\n\n"
+        if self._count(event.get("usage")):
+            self.usage = self._counts
+        earlier, self._held = self._release(), event
+        return earlier
+
+    def _count(self, usage: Any) -> bool:
+        given = {name: n for name, n in usage.items() if n is not None} if isinstance(usage, dict) else {}
+        self._counts = (self._counts or {}) | given
+        return "output_tokens" in given
+
+    def _release(self) -> bytes:
+        held, self._held = self._held, None
+        return write_named(held) if held else b""
+
+
+class _Piece(NamedTuple):
+    """A chat message, the index of the request's message that it came from, and of the block if it is a result."""
+
+    message: Json
+    source: int | None
+    result: int | None = None
+
+
+class Messages(Dialect):
+    path, prompt_field, read_fields = "/messages", "messages", ("system", *TEMPLATE_FIELDS)
+    cap_fields = ("max_tokens", "n_predict")
+
+    def read(self, body: Json) -> Chat:
+        options = chat_of(body.get("messages"), body).options
+        if isinstance(options["tools"], list):
+            options["tools"] = [_as_chat_tool(tool) for tool in options["tools"]]
+        return Chat([piece.message for piece in _pieces(body)], options)
+
+    def write(self, body: Json, kept: list[int], shortened: dict[int, Any]) -> Json:
+        pieces = _pieces(body)
+        contents: defaultdict[int, dict[int | None, Any]] = defaultdict(dict)
+        for index in kept:
+            _, source, result = pieces[index]
+            if source is not None:
+                contents[source][result] = shortened.get(index)
+        return {"messages": [_rewritten(body["messages"][source], new) for source, new in contents.items()]}
+
+    def recognises(self, body: Json) -> bool:
+        messages = body["messages"] if isinstance(body.get("messages"), list) else []
+        blocks = (block for message in messages if isinstance(message, dict) for block in _blocks(message))
+        return "system" in body or any(_kind(block) in ("tool_use", "tool_result") for block in blocks)
+
+    def authorizations(self, headers: dict[bytes, bytes]) -> list[str]:
+        """Anthropic's clients may send both headers, one of them a placeholder."""
+        key = headers.get(b"x-api-key")
+        return [*super().authorizations(headers), *([f"Bearer {key.decode('latin-1')}"] if key else [])]
+
+    def error(self, error: ApiError) -> Json:
+        return _error(error)
+
+    def stream(self, body: Json, pricing: Pricing) -> tuple[EventStream, Json]:
+        return MessageStream(), {}
+
+    def usage(self, usage: Any) -> Usage | None:
+        """Its `input_tokens` leave out those read from the cache and those written to it."""
+        if not isinstance(usage, dict) or not all(is_count(usage.get(f"{n}_tokens")) for n in ("input", "output")):
+            return None
+        read, written = (usage.get(f"cache_{name}_input_tokens") for name in ("read", "creation"))
+        input_tokens = usage["input_tokens"] + sum(filter(is_count, (read, written)))
+        # vLLM writes zeros when it has no counts.
+        return Usage(input_tokens, usage["output_tokens"], read if is_count(read) else None) if input_tokens else None
+
+    def capped(self, body: Json, cap: int) -> Json:
+        """A budget for thinking must stay below the cap."""
+        changes, thinking = super().capped(body, cap), body.get("thinking")
+        if changes and isinstance(thinking, dict) and is_count(n := thinking.get("budget_tokens")) and n >= cap:
+            room = cap > _LEAST_THINKING_TOKENS
+            changes["thinking"] = thinking | {"budget_tokens": cap - 1} if room else {"type": "disabled"}
+        return changes
+
+
+def _error(error: ApiError) -> Json:
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
+    return {"type": "error", "error": {"type": kind, "message": error.message, "code": error.code}}
+
+
+def _blocks(message: Json) -> list[Any]:
+    return message["content"] if isinstance(message.get("content"), list) else []
+
+
+def _kind(block: Any) -> Any:
+    return block.get("type") if isinstance(block, dict) else None
+
+
+def _pieces(body: Json) -> list[_Piece]:
+    """Each tool result becomes a message of its own, so a user's message that holds only results starts no turn."""
+    pieces = [_Piece({"role": "system", "content": _system(body["system"])}, None)] if body.get("system") else []
+    for source, message in enumerate(body["messages"]):
+        blocks = _blocks(message)
+        if not blocks or not any(_kind(block) in _NOT_CONTENT for block in blocks):
+            pieces.append(_Piece(message, source))
+            continue
+        results = [(number, block) for number, block in enumerate(blocks) if _kind(block) == "tool_result"]
+        pieces += [_Piece(_as_result(block), source, number) for number, block in results]
+        if len(results) < len(blocks) or len(message) > 2:
+            pieces.append(_Piece(_without_results(message), source))
+    return pieces
+
+
+def _system(system: Any) -> Any:
+    """Claude Code's first block changes with every request, and vLLM drops it."""
+    if not isinstance(system, list) or any(_kind(b) != "text" or not isinstance(b.get("text"), str) for b in system):
+        return system
+    billing = system[0]["text"].startswith(_BILLING_LINE) and len(system[0]["text"]) <= _BILLING_CHARS
+    blocks = system[billing:]
+    return blocks if any(_rest(block, "text") for block in blocks) else "".join(block["text"] for block in blocks)
+
+
+def _rest(block: Json, *read: str) -> Json:
+    rest = holding_text(block, {*_BLOCK_FIELDS, *read})
+    return {"rest of a block": rest} if rest else {}
+
+
+def _as_result(block: Json) -> Json:
+    result = {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": block.get("content")}
+    return result | _rest(block, "content")
+
+
+def _without_results(message: Json) -> Json:
+    blocks = message["content"]
+    calls = [
+        {"id": b.get("id"), "type": "function", "function": {"name": b.get("name"), "arguments": b.get("input") or {}}}
+        for b in blocks
+        if _kind(b) == "tool_use"
+    ]
+    thoughts = "".join(str(block.get("thinking") or "") for block in blocks if _kind(block) == "thinking")
+    rest = [_rest(block, "name", "input", "thinking", "data") for block in blocks if _kind(block) in _NOT_CONTENT[1:]]
+    extras = {"tool_calls": calls, "reasoning": thoughts, "rest of its blocks": [*filter(None, rest)]}
+    content = [block for block in blocks if _kind(block) not in _NOT_CONTENT]
+    return message | {"content": content} | {name: value for name, value in extras.items() if value}
+
+
+def _rewritten(message: Json, kept: dict[int | None, Any]) -> Json:
+    """`kept` has the results that stay, by their blocks, and under None the rest; each with any new content."""
+    blocks, content = _blocks(message), kept.get(None)
+    if not any(_kind(block) in _NOT_CONTENT for block in blocks):
+        return message if content is None else message | {"content": content}
+    # New content takes the place of the first of the old, which comes after any results and before any calls.
+    pending = [{"type": "text", "text": content}] if isinstance(content, str) else content or []
+    new = []
+    for number, block in enumerate(blocks):
+        if _kind(block) == "tool_result":
+            if number in kept:
+                new.append(block if kept[number] is None else block | {"content": kept[number]})
+        elif None in kept and (content is None or _kind(block) in _NOT_CONTENT):
+            new.append(block)
+        else:
+            new, pending = new + pending, []
+    return message | {"content": new + pending}
+
+
+def _as_chat_tool(tool: Any) -> Any:
+    if not isinstance(tool, dict) or "input_schema" not in tool:
+        return tool
+    named = {"parameters" if name == "input_schema" else name: tool[name] for name in tool if name not in _BLOCK_FIELDS}
+    return {"type": "function", "function": named | _rest({"parameters": tool.get("parameters")})}

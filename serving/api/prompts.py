@@ -1,0 +1,34 @@
+"""What a request puts before the model, whatever its dialect."""
+
+from collections.abc import Container
+from typing import Any, NamedTuple
+
+Json = dict[str, Any]
+
+OTHER_FIELDS = "other fields"
+"""In a chat's options, what else the request holds that an engine may put in the prompt. No template can name it."""
+
+_NAME_CHARS = 64  # enough for an id, or for a switch such as {"type": "function", "function": {"name": "search"}}
+
+
+class Chat(NamedTuple):
+    """A prompt as chat messages."""
+
+    messages: list[Json]
+    options: Json
+    """Variables for the chat template."""
+
+
+class Counted(NamedTuple):
+    """A part of a prompt whose length is known."""
+
+    tokens: int
+
+
+Prompt = str | list[int] | Chat | Json | tuple["Prompt", ...]
+"""A text, token ids, a chat, a mapping of fields whose use is unknown, or several of these in a row."""
+
+
+def holding_text(fields: Json, known: Container[str] = ()) -> Json:
+    """The fields, other than the `known`, that could add to a prompt: all but numbers, names and switches."""
+    return {name: value for name, value in fields.items() if name not in known and len(str(value)) > _NAME_CHARS}

@@ -49,3 +49,15 @@ def assert_valid_cut(before, after):
     assert next(m["role"] for m in after if m["role"] not in pinned) == "user"
     calls = {call["id"] for m in after for call in m.get("tool_calls", [])}
     assert calls == {m["tool_call_id"] for m in after if m["role"] == "tool"}
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def step(number, size, *more):
+    """An agent's call in Anthropic's API, and the message that holds its result."""
+    call = {"type": "tool_use", "id": f"t{number}", "name": "look", "input": {"n": number}}
+    result = {"type": "tool_result", "tool_use_id": f"t{number}", "content": [text(words(size, number))]}
+    thought = {"type": "thinking", "thinking": "Look.", "signature": "s" * 300}
+    return [{"role": "assistant", "content": [thought, call]}, {"role": "user", "content": [result, *more]}]

@@ -15,7 +15,7 @@ from serving.config import TruncationConfig
 from serving.errors import ApiError
 from serving.ledger.budgets import Budget
 from serving.preparing.planner import Planner
-from tests.gateway.chats import words
+from tests.gateway.chats import step, text, words
 from tests.gateway.engine import MODEL, answering, named, streaming
 from tests.gateway.harness import HELLO, until
 
@@ -26,18 +26,6 @@ WORD = {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta
 
 def secret(key):
     return key["authorization"].split()[1]
-
-
-def text(words):
-    return {"type": "text", "text": words}
-
-
-def step(number, size, *more):
-    """An agent's call, and the message that holds its result."""
-    call = {"type": "tool_use", "id": f"t{number}", "name": "look", "input": {"n": number}}
-    result = {"type": "tool_result", "tool_use_id": f"t{number}", "content": [text(words(size, number))]}
-    thought = {"type": "thinking", "thinking": "Look.", "signature": "s" * 300}
-    return [{"role": "assistant", "content": [thought, call]}, {"role": "user", "content": [result, *more]}]
 
 
 def ids(messages, field):
@@ -140,7 +128,7 @@ def test_it_counts_as_the_chat_that_vllm_makes_of_it(site, engine, tokenizer_fol
 @pytest.mark.parametrize(("joules", "thinking"), [(30, "disabled"), (100, "enabled")])
 def test_a_lower_cap_takes_the_thinking_budget_with_it(gateway, engine, joules, thinking):
     body = ASK | {"max_tokens": 9000, "thinking": {"type": "enabled", "budget_tokens": 8000}}
-    cap = gateway.post("/v1/messages", body, {"x-sweetspot-max-joules": joules}).energy["max_output_tokens"]
+    cap = gateway.post("/v1/messages", body, {"x-sweetspot-max-joules": str(joules)}).energy["max_output_tokens"]
     sent = engine.seen[0].body
     assert (sent["max_tokens"], sent["thinking"]["type"]) == (cap, thinking)
     assert sent["thinking"].get("budget_tokens", 0) < cap

@@ -51,7 +51,7 @@ def test_limits_and_budgets_refuse_them(keyed, engine):
 
 def test_one_long_text_among_many_is_not_priced_as_many_long_ones(gateway):
     body = {"input": [list(range(1000)), *[[1]] * 99]}
-    assert gateway.post("/v1/embeddings", body, {"x-sweetspot-max-joules": 101 * COST.prefill(11)}).status == 200
+    assert gateway.post("/v1/embeddings", body, {"x-sweetspot-max-joules": str(101 * COST.prefill(11))}).status == 200
 
 
 def test_the_openai_client_embeds(gateway):

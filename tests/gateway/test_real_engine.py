@@ -1,4 +1,4 @@
-"""The `openai` client through the gateway against real engines that serve SmolLM2-135M-Instruct.
+"""The `openai` and `anthropic` clients through the gateway against real engines that serve SmolLM2-135M-Instruct.
 
 By default that is the embedded engine. SWEETSPOT_TEST_UPSTREAMS lists the base URLs of running engines to use instead.
 """
@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import sweetspot
-from tests.gateway.chats import conversation, user
+from tests.gateway.chats import conversation, step, user
 from tests.gateway.harness import TOKENIZER, gateway_process, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
@@ -91,6 +91,38 @@ def test_responses(gateway):
     for energy in (answer.energy, last.energy):
         assert energy["energy_joules"] > 0
         assert "usage_estimated" not in energy["warnings"]
+
+
+@pytest.fixture
+def claude(gateway):
+    if gateway.upstream == "embedded":
+        pytest.skip("transformers does not serve Anthropic's API")
+    return gateway.anthropic().messages
+
+
+def test_anthropics_messages(gateway, claude):
+    fields = {"model": gateway.model, "system": "Answer in one short sentence. " * 40, "messages": FRANCE}
+    tokens = claude.count_tokens(**fields).input_tokens
+    assert gateway.post("/v1/energy/quote", fields).json["input_tokens"] == tokens
+    answer = claude.create(**fields, max_tokens=12, extra_body={"temperature": 0})
+    assert "Paris" in answer.content[0].text
+    with claude.stream(**fields, max_tokens=12) as events:
+        (energy,) = [event.energy for event in events if event.type == "message_delta"]
+        usage = events.get_final_message().usage
+    assert usage.cache_read_input_tokens > 0
+    expected = sweetspot.predict(
+        tokens, usage.output_tokens, cached_tokens=usage.cache_read_input_tokens, concurrency=1
+    )
+    assert energy["energy_joules"] == pytest.approx(expected.energy_joules)
+
+
+def test_the_engine_takes_an_agents_chat_that_was_cut(gateway, claude):
+    messages = [*FRANCE, *(message for number in range(12) for message in step(number, 60))]
+    limit = {"x-sweetspot-max-input-tokens": "400"}
+    answer = claude.create(model=gateway.model, messages=messages, max_tokens=2, extra_headers=limit)
+    cut, usage = answer.energy["truncation"], answer.usage
+    read = usage.input_tokens + (usage.cache_read_input_tokens or 0) + (usage.cache_creation_input_tokens or 0)
+    assert read <= cut["tokens_after"] <= 400 < cut["tokens_before"]
 
 
 def test_the_engine_counts_a_truncated_chat_as_the_gateway_did(ask):

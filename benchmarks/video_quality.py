@@ -15,7 +15,8 @@ import transformers
 
 import salicache
 from salicache.cli.common import DEFAULT_MODEL, LONGEST_SIDE
-from salicache.evaluation import Comparison, methods
+from salicache.evaluation.comparison import Comparison
+from salicache.evaluation.methods import methods
 from salicache.evaluation.scores import score_clip, score_method
 from salicache.loading import load_model
 

@@ -28,7 +28,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import salicache
 from salicache import packing, signals
-from salicache.adapters import adapter_for
+from salicache.families import adapter_for
 
 # "keep-all" goes through the hook and drops nothing, which sets pruning's gain apart from that of the quicker pooling.
 VARIANTS = ("unpruned", "default", "compact", "near-lossless", "keep-all")

@@ -11,7 +11,8 @@ from salicache.errors import BudgetError, InputError, UnsupportedModelError, Vid
 if TYPE_CHECKING:
     from salicache.cache import kv_bytes
     from salicache.chat import prepare_inputs
-    from salicache.geometry import Geometry, model_geometry
+    from salicache.families import model_geometry
+    from salicache.geometry import Geometry
     from salicache.hook import Report, Session, pruning
     from salicache.options import PRESETS, Options, parse_size, resolve_options
     from salicache.planning import Plan, plan_video
@@ -49,7 +50,8 @@ __all__ = [
 _MODULES = {
     "cache": ("kv_bytes",),
     "chat": ("prepare_inputs",),
-    "geometry": ("Geometry", "model_geometry"),
+    "families": ("model_geometry",),
+    "geometry": ("Geometry",),
     "hook": ("Report", "Session", "pruning"),
     "options": ("PRESETS", "Options", "parse_size", "resolve_options"),
     "planning": ("Plan", "plan_video"),

@@ -18,6 +18,7 @@ class Layout:
 
     dropped: int = 0  # columns of the conversation that the cache does not hold
     mask: Tensor | None = None  # (batch, the first columns); later columns, and all if None, are attended
+    rope_deltas: Tensor | None = None  # (batch, 1), with M-RoPE: the next token's position less its column
     floor: int = 0  # the cache cannot be cropped to less
     active: bool = False  # inside a call that knows all this
     packing: Sequence[tuple[int, Tensor]] = ()  # during a prefill: bits, and the (batch, tokens) columns that get them
@@ -69,7 +70,7 @@ class PrunedLayer(DynamicLayer):
         self.keys, self.values = (states[..., :-surplus, :] for states in self._plain())
 
     def reset(self) -> None:
-        self.keys = self.values = self.layout.mask = None
+        self.keys = self.values = self.layout.mask = self.layout.rope_deltas = None
         self.is_initialized, self.blocks, self.layout.dropped, self.layout.floor = False, [], 0, 0
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
@@ -88,6 +89,8 @@ class PrunedLayer(DynamicLayer):
         self.blocks = [block.map(lambda tensor: change(tensor, 1)) for block in self.blocks]
         if self.owns_mask and self.layout.mask is not None:
             self.layout.mask = change(self.layout.mask, 0)
+        if self.owns_mask and self.layout.rope_deltas is not None:
+            self.layout.rope_deltas = change(self.layout.rope_deltas, 0)
 
     def _plain(self) -> tuple[Tensor, Tensor]:
         assert self.keys is not None and self.values is not None

@@ -5,8 +5,8 @@ from typing import Any
 import torch  # noqa: F401 (without it, the import below fails with no hint of what is missing)
 from transformers.video_utils import VideoMetadata
 
-from salicache.adapters import adapter_for
 from salicache.errors import InputError
+from salicache.families import adapter_for
 from salicache.video import Video
 
 _CLOCK_HZ = 1000  # processors compute times as index / fps, so a fine clock carries a variable frame rate
@@ -25,15 +25,21 @@ def prepare_inputs(model: Any, processor: Any, video: Video | None, question: st
         token = getattr(processor, name, None)
         if token and str(token) in question:
             raise InputError(f"The question holds {token}, which the model reads as a picture; write it another way.")
+    adapter = adapter_for(model)
     parts: list[dict[str, str]] = []
-    if video is not None and adapter_for(model).frames_are_images:
+    if video is not None and adapter.frames_are_images:
         parts = [{"type": "image"}] * len(video.frames)
         options |= {"images": list(video.frames), "input_data_format": "channels_last"}
     elif video is not None:
         parts = [{"type": "video"}]
-        ticks = [round(time_s * _CLOCK_HZ) for time_s in video.timestamps_s]
-        metadata = VideoMetadata(ticks[-1] + 1, fps=_CLOCK_HZ, duration=video.duration_s, frames_indices=ticks)
-        options |= {"videos": [[video.frames]], "video_metadata": [metadata], "do_sample_frames": False}
+        frames, ticks = video.frames, [round(time_s * _CLOCK_HZ) for time_s in video.timestamps_s]
+        gap = (ticks[-1] - ticks[0]) / (len(ticks) - 1) if ticks[-1] > ticks[0] else _CLOCK_HZ
+        if missing := -len(frames) % adapter.geometry.frames_per_token:
+            frames, ticks = frames[[*range(len(frames)), *[-1] * missing]], ticks + ticks[-1:] * missing
+        # Qwen2.5-VL takes the frames' spacing from their number and this total.
+        total = round(gap * len(ticks))
+        metadata = VideoMetadata(total, fps=_CLOCK_HZ, duration=video.duration_s, frames_indices=ticks)
+        options |= {"videos": [[frames]], "video_metadata": [metadata], "do_sample_frames": False}
         options |= {"input_data_format": "channels_last"}
     chat = [{"role": "user", "content": [*parts, {"type": "text", "text": question}]}]
     text = processor.apply_chat_template(chat, add_generation_prompt=True)

@@ -18,11 +18,11 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from salicache.adapters import adapter_for
 from salicache.budget import Sizer
 from salicache.cache import Layout, adopt, kv_bytes, kv_dtype, layout_of
 from salicache.errors import InputError
-from salicache.generation import Generation, take_generation
+from salicache.families import adapter_for
+from salicache.generation import Generation, has_pictures, take_generation
 from salicache.options import Options, resolve_options
 from salicache.planning import Plan
 from salicache.prompt import Prompts, Pruner, Shortened, shorten
@@ -69,6 +69,8 @@ def attached(pruner: Pruner, original_positions: bool = True) -> Iterator["Sessi
         ):
             stock = getattr(owner, name)
             stack.enter_context(_replaced(owner, name, functools.wraps(stock)(functools.partial(wrapper, stock))))
+        extend = adapter.language_model.register_forward_pre_hook(session._extend, with_kwargs=True)
+        stack.callback(extend.remove)
         if original_positions:
             rotary = adapter.language_model.rotary_emb
             stack.callback(rotary.register_forward_pre_hook(session._rotate, with_kwargs=True).remove)
@@ -91,6 +93,7 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 class _Call(threading.local):
     generation: Generation | None = None
     positions: Tensor | None = None
+    extras: dict[str, Any] | None = None  # for the language model
 
 
 class Session:
@@ -111,6 +114,9 @@ class Session:
         finally:
             self._call.generation = None
 
+    def _extend(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return (args, kwargs | self._call.extras) if self._call.extras else None
+
     def _rotate(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Only the rotary embedding learns the true positions: FlashAttention reads gaps as packed sequences."""
         if self._call.positions is None:
@@ -124,13 +130,12 @@ class Session:
         layout = layout_of(cache)
         if generation and generation.started and layout:
             assert input_ids is not None and cache is not None
-            positions = _positions(kwargs, input_ids, cache.get_seq_length() + layout.dropped)
+            positions = self._positions(kwargs, input_ids, cache.get_seq_length() + layout.dropped, layout)
             mask = _extended(_history(layout, cache), None, input_ids.shape[1])
             return self._run(stock, layout, positions, {**kwargs, "input_ids": input_ids, "attention_mask": mask})
 
         media = {**kwargs, **(generation.media if generation else {})}
-        pictures = any(media.get(key) is not None for key in ("pixel_values", "pixel_values_videos"))
-        if not (pictures or layout or self.options.kv_budget or self.options.token_budget):
+        if not (has_pictures(media) or layout or self.options.kv_budget or self.options.token_budget):
             return stock(input_ids=input_ids, **kwargs)
         mask = kwargs.get("attention_mask")
         if input_ids is None or kwargs.get("inputs_embeds") is not None:
@@ -141,7 +146,7 @@ class Session:
 
     def _prefill(self, stock: Callable[..., Any], ids: Tensor, kwargs: dict[str, Any], media: dict[str, Any]) -> Any:
         generation, adapter = self._call.generation, self._adapter
-        cache, layout = self._cache(kwargs)
+        cache, layout = self._cache(kwargs, len(ids))
         held = 0 if cache is None else cache.get_seq_length()
         seen = held + layout.dropped
         if generation and generation.repeats_history and held:  # generate cut the history off at the cache's length
@@ -149,32 +154,41 @@ class Session:
             if generation.ids.shape[1] <= seen:
                 raise InputError(f"The cache has seen {seen} tokens; pass the whole chat, with something new after it.")
         copies = len(ids) // len(generation.ids) if generation else 1
-        prompts = self._prompts(ids[::copies], kwargs.get("attention_mask"), copies, media, seen if held else 0)
+        prompts, axes = self._prompts(ids[::copies], kwargs.get("attention_mask"), copies, media, seen if held else 0)
 
-        embeddings = adapter.model.get_input_embeddings()(ids.to(adapter.model.device))
+        ids = ids.to(adapter.model.device)
+        embeddings = adapter.embed(ids)
         packed = bool(held and cache.layers[0].blocks)
         answer_tokens = generation.answer_tokens if generation else 0
         answer_tokens += self.options.reserve_tokens if prompts.clips else 0  # later turns spend the reserve
         element_bytes = 2 if packed else embeddings.element_size()
         sizes = (kv_bytes(cache), held * len(ids)) if held else (0, 0)
         sizer = Sizer(adapter.geometry, self.options, element_bytes, copies, answer_tokens, *sizes)
-        positions = _positions(kwargs, ids, seen).to(embeddings.device).expand(len(ids), -1)
+        axes = None if axes is None else axes.to(ids.device).repeat_interleave(copies, 1)
+        positions = self._positions(kwargs, ids, seen, layout, axes).to(embeddings.device)
         short = shorten(self._pruner, prompts, embeddings, sizer)
+        columns = short.columns.clamp(min=0)
+        kept, extras = adapter.split(short.embeddings, ids.gather(1, columns).masked_fill(short.columns < 0, -1))
 
         history = _history(layout, cache)
         if history is None and held and (short.mask is not None or short.stored_mask is not None):
             history = torch.ones((len(ids), held), dtype=torch.bool, device=embeddings.device)
         inputs = {key: value for key, value in kwargs.items() if key not in adapter.media_keys}
-        inputs |= {"inputs_embeds": short.embeddings, self._cache_key: cache, "return_dict": True}
+        inputs |= {"inputs_embeds": kept, self._cache_key: cache, "return_dict": True}
         inputs["attention_mask"] = _extended(history, short.mask, short.columns.shape[1])
         layout.packing = short.packing
-        output = self._run(stock, layout, positions.gather(1, short.columns.clamp(min=0)), inputs)
+        output = self._run(
+            stock, layout, positions.gather(-1, columns.expand(*positions.shape[:-1], -1)), inputs, extras
+        )
 
         if cache is not None:
             stored = cache.get_seq_length()
             layout.dropped = seen + ids.shape[1] - stored
             layout.mask = _extended(history, short.stored_mask, stored - held)
             layout.floor = stored - short.trailing_text if short.plans else layout.floor
+            if axes is not None:
+                layout.rope_deltas = positions.amax((0, 2))[:, None] + 1 - seen - ids.shape[1]
+                adapter.base.rope_deltas = layout.rope_deltas[::copies]  # for a cache that goes on outside the block
         if short.plans:
             self.report = self._report(short, cache, len(ids) * (seen + ids.shape[1]))
         if generation:
@@ -183,7 +197,7 @@ class Session:
             output.last_hidden_state = _restored(output.last_hidden_state, short.columns, ids.shape[1])
         return output.to_tuple() if kwargs.get("return_dict") is False else output
 
-    def _cache(self, kwargs: dict[str, Any]) -> tuple[Any, Layout]:
+    def _cache(self, kwargs: dict[str, Any], rows: int) -> tuple[Any, Layout]:
         cache, wanted, mask = kwargs.get(self._cache_key), kwargs.get("use_cache"), kwargs.get("attention_mask")
         if cache is None and not (self._adapter.language_model.config.use_cache if wanted is None else wanted):
             return None, Layout()
@@ -192,24 +206,57 @@ class Session:
         layout = adopt(cache, self._adapter.geometry.layers)
         if foreign and mask is not None and not mask[:, : cache.get_seq_length()].all():
             layout.mask = mask[:, : cache.get_seq_length()].bool()
+        deltas = getattr(self._adapter.base, "rope_deltas", None)
+        if foreign and deltas is not None and cache.get_seq_length():
+            padding = 0 if layout.mask is None else (~layout.mask).sum(1, keepdim=True)
+            layout.rope_deltas = deltas.repeat_interleave(rows // len(deltas), 0) - padding
         return cache, layout
 
-    def _prompts(self, ids: Tensor, mask: Tensor | None, copies: int, media: dict[str, Any], seen: int) -> Prompts:
+    def _prompts(
+        self, ids: Tensor, mask: Tensor | None, copies: int, media: dict[str, Any], seen: int
+    ) -> tuple[Prompts, Tensor | None]:
+        """With them, the positions of a model that has several axes."""
         generation, new = self._call.generation, ids.cpu().numpy()
         attended = np.ones(new.shape, bool) if mask is None else mask[::copies, -new.shape[1] :].bool().cpu().numpy()
         whole = bool(generation and generation.repeats_history and seen)
         start = seen if whole else 0
-        clips, fixed = self._adapter.find(generation.ids.cpu().numpy() if generation and whole else new, start, media)
+        chat = generation.ids.cpu().numpy() if generation and whole else new
+        clips, fixed = self._adapter.find(chat, start, media)
         if fixed and not clips and not seen:
             warnings.warn("salicache found no video in this prompt; still images are not pruned.", stacklevel=2)
-        return Prompts(new, attended, clips, fixed, start)
+        axes = self._adapter.positions(chat, start, attended, media) if self._adapter.has_position_axes else None
+        return Prompts(new, attended, clips, fixed, start), axes
 
-    def _run(self, stock: Callable[..., Any], layout: Layout, positions: Tensor, inputs: dict[str, Any]) -> Any:
-        self._call.positions, layout.active = positions, True
+    def _positions(
+        self, kwargs: dict[str, Any], ids: Tensor, seen: int, layout: Layout, axes: Tensor | None = None
+    ) -> Tensor:
+        """(batch, length), or (axes, batch, length), in the unpruned conversation."""
+        generation, (rows, length) = self._call.generation, ids.shape
+        given: Tensor | None = kwargs.get("position_ids")
+        steps = torch.arange(length, device=ids.device)
+        if not self._adapter.has_position_axes:
+            return (seen + steps if given is None else given[:, -length:]).expand(rows, -1)
+        if given is None or (generation and not generation.has_positions):  # generate was not shown the grids
+            given = (steps if axes is None else axes) + seen + (0 if layout.rope_deltas is None else layout.rope_deltas)
+        return (given[-3:] if given.ndim == 3 else given)[..., -length:].expand(3, rows, -1)
+
+    def _run(
+        self,
+        stock: Callable[..., Any],
+        layout: Layout,
+        positions: Tensor,
+        inputs: dict[str, Any],
+        extras: dict[str, Any] | None = None,
+    ) -> Any:
+        plain = None
+        if self._adapter.has_position_axes:  # or the model would work them out from another call's rope_deltas
+            held = cache.get_seq_length() if (cache := inputs.get(self._cache_key)) is not None else 0
+            plain = torch.arange(held, held + positions.shape[-1], device=positions.device).expand_as(positions[0])
+        self._call.positions, self._call.extras, layout.active = positions, extras, True
         try:
-            return stock(**{**inputs, "position_ids": None})
+            return stock(**{**inputs, "position_ids": plain})
         finally:
-            self._call.positions, layout.active, layout.packing = None, False, ()
+            self._call.positions, self._call.extras, layout.active, layout.packing = None, None, False, ()
 
     def _report(self, short: Shortened, cache: Any, unpruned_tokens: int) -> Report:
         return Report(
@@ -221,12 +268,6 @@ class Session:
             plans=tuple(short.plans),
             kept=tuple(short.kept),
         )
-
-
-def _positions(kwargs: dict[str, Any], ids: Tensor, seen: int) -> Tensor:
-    given: Tensor | None = kwargs.get("position_ids")
-    length = ids.shape[1]
-    return torch.arange(seen, seen + length, device=ids.device)[None] if given is None else given[:, -length:]
 
 
 def _history(layout: Layout, cache: Any) -> Tensor | None:

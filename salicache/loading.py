@@ -9,7 +9,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.utils import logging
 
 from salicache.errors import InputError
-from salicache.geometry import KNOWN_MODELS
+from salicache.families import KNOWN_MODELS, adapter_for
 from salicache.options import Options
 
 
@@ -36,8 +36,9 @@ def load_model(name: str, device: str | None = None, dtype: str = "auto") -> tup
         reason = (str(error) or type(error).__name__).splitlines()[0]
         raise InputError(f"Cannot load {name!r}; give a Hub id or a folder with weights. {reason}") from None
     if dtype == "auto" and place.type == "cpu" and _has_fast_bfloat16():
-        tower = getattr(model.model, "vision_tower", None) or model.model.vision_model
-        tower.forward = torch.autocast("cpu", torch.bfloat16)(tower.forward)
+        for module in adapter_for(model).tower.modules():
+            if isinstance(module, torch.nn.Linear):
+                vars(module)["forward"] = torch.autocast("cpu", torch.bfloat16)(module.forward)
     return model.to(place).eval(), processor
 
 

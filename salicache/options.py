@@ -26,6 +26,8 @@ class Options:
     novelty: float = 1.0  # how much more a frame gets for being wholly new
     attention_prior: bool = True  # favour the positions that language models attend to
 
+    partial_tower: bool = False  # in a frame that changed little, the vision tower recomputes only the changed patches
+
     selector: str = "coverage"
     merge: bool = True
 
@@ -42,7 +44,7 @@ class Options:
         _require("reserve_tokens", reserve, _whole(reserve) and reserve >= 0, "a whole number, 0 or more")
         for name, value in (("skip_threshold", self.skip_threshold), ("novelty", self.novelty), *self.signals):
             _require(name, value, _real(value) and value >= 0, "a number, 0 or more")
-        for name in ("attention_prior", "merge", "drop_repeated_markers"):
+        for name in ("attention_prior", "partial_tower", "merge", "drop_repeated_markers"):
             _require(name, getattr(self, name), getattr(self, name) in (True, False), "True or False")
         widths, shares = [bits for bits, _ in self.bits], [share for _, share in self.bits]
         ordered = widths == [bits for bits in BITS if bits in widths] and all(_real(s) and s > 0 for s in shares)

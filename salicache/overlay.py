@@ -44,9 +44,9 @@ def write_overlay(
     width, height = video.frames.shape[2:0:-1]
     scale = (320 if sheet else 640) / max(width, height)
     size = (max(2, round(width * scale / 2) * 2), max(2, round(height * scale / 2) * 2))
-    panels, grids = [], geometry.grids(width, height)
+    panels, grids, span = [], plan.grids, geometry.frames_per_token  # of a group of frames, the first is drawn
     for frame, time_s, quota, kept in zip(
-        video.frames, video.timestamps_s, plan.quotas, _kept(plan, indices), strict=True
+        video.frames[::span], video.timestamps_s[::span], plan.quotas, _kept(plan, indices), strict=True
     ):
         picture = _shaded(resized(frame, size), _cells(kept, grids) if quota else None, geometry)
         state = f"{kept.sum()} of {len(kept)} {'planned' if indices is None else 'kept'}" if quota else "skipped"

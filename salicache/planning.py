@@ -1,14 +1,15 @@
 """Stage 1, from pixels alone: which frames to encode, how many tokens each gets, and a weight for each patch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from salicache.errors import InputError
-from salicache.geometry import Geometry, Grid, model_geometry
+from salicache.families import model_geometry
+from salicache.geometry import Geometry, Grid
 from salicache.options import Options, resolve_options
 from salicache.signals import SIGNALS, Signals, measure
 from salicache.signals.arrays import table
@@ -17,14 +18,21 @@ from salicache.signals.repeats import Repeats
 _STRONGEST_SIGNAL = 4.0  # in means of the video, so that one flash cannot take every token
 # A language model attends most to a video's two ends.
 _FIRST_FRAME, _LAST_FRAME = 1.0, 1.4
+_FEW_TOKENS = 4
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Selection returns exactly `tokens_after` tokens, but may move some between neighbouring encoded frames."""
+    """Selection returns exactly `tokens_after` tokens, but may move some between neighbouring encoded frames.
+
+    Where a token spans several frames, as on Qwen-VL, each entry is of one such group.
+    """
 
     quotas: tuple[int, ...]  # of each frame; 0 for a frame that skips the vision tower
     weights: NDArray[np.float32]  # (frames, tokens a frame), above 0
+    grids: tuple[Grid, ...] = ()
+    hidden: int | None = None  # as in `Geometry`
+    thumbnails: NDArray[np.float32] | None = None  # (frames, 3, size, size), for a partial tower
 
     @property
     def tokens_before(self) -> int:
@@ -38,13 +46,23 @@ class Plan:
     def encoded_frames(self) -> tuple[int, ...]:
         return tuple(frame for frame, kept in enumerate(self.quotas) if kept)
 
+    def shares_end(self, options: Options) -> bool:
+        """Whether some tokens of the frame that stands for a still ending take places in the last frame."""
+        last = self.encoded_frames[-1]
+        # With only a few tokens a frame, the last frames may have none for want of budget, not because they repeat.
+        return options.attention_prior and last < len(self.quotas) - 1 and self.quotas[last] >= _FEW_TOKENS
+
+    def labelled_frames(self, options: Options) -> list[int]:
+        """The frames whose markers stay in the prompt: the first, and those that hold tokens."""
+        return sorted({0, *self.encoded_frames, *[len(self.quotas) - 1] * self.shares_end(options)})
+
     def limited(self, tokens: int) -> "Plan":
         """The same plan with at most this many tokens."""
         if tokens < 1:
             raise InputError(f"A video cannot be cut to {tokens} tokens; allow at least 1.")
         if tokens >= self.tokens_after:
             return self
-        return Plan(apportion(tokens, self.quotas, self.quotas), self.weights)
+        return replace(self, quotas=apportion(tokens, self.quotas, self.quotas))
 
 
 def plan_video(
@@ -65,8 +83,8 @@ def plan_video(
     geometry, options = model_geometry(model), resolve_options(options, **changes)
     pixels = _checked(pixels)
     if grids is None:
-        raw = pixels.shape[-1] == 3
-        grids = geometry.grids(*(pixels.shape[2:0:-1] if raw else pixels.shape[:1:-1]))
+        height, width = pixels.shape[1:3] if pixels.shape[-1] == 3 else pixels.shape[2:]
+        grids = geometry.grids(width, height, len(pixels))
     signals = measure(pixels, geometry, [name for name, _ in options.signals])
     return plan_from_signals(signals, geometry, grids, options, max_tokens)
 
@@ -74,24 +92,28 @@ def plan_video(
 def plan_from_signals(
     signals: Signals, geometry: Geometry, grids: Sequence[Grid], options: Options, max_tokens: int | None = None
 ) -> Plan:
-    weights = patch_weights(signals, geometry, grids, options)
+    weights, span = patch_weights(signals, geometry, grids, options), geometry.frames_per_token
+    if span > 1:
+        weights = np.maximum.reduceat(weights, np.arange(0, len(weights), span))
     frames, tokens = weights.shape
     if max_tokens is not None and max_tokens < 1:
         raise InputError(f"max_tokens is {max_tokens}; allow at least 1.")
     ceiling = min(options.ceiling(weights.size), max_tokens or weights.size)
-    encoded, novelty = filter_frames(signals, options.skip_threshold if ceiling < weights.size else 0)
+    encoded, novelty = filter_frames(signals, options.skip_threshold if ceiling < weights.size else 0, span)
 
     stands_for = np.diff([*encoded, frames]) ** 0.25
     emphasis = stands_for * (_end_prior(len(encoded)) if options.attention_prior else 1)
     weights[encoded] *= emphasis[:, None]
     demand = np.zeros(frames)
     demand[encoded] = emphasis * (1 + options.novelty * novelty)
-    return Plan(apportion(min(ceiling, len(encoded) * tokens), demand, np.full(frames, tokens)), weights)
+    quotas = apportion(min(ceiling, len(encoded) * tokens), demand, np.full(frames, tokens))
+    return Plan(quotas, weights, tuple(grids), geometry.hidden, signals.colour if options.partial_tower else None)
 
 
-def filter_frames(signals: Signals, threshold: float) -> tuple[list[int], NDArray[np.float64]]:
-    """The frames to encode, and the share of each that is new."""
-    shares = Repeats(threshold).novelty(signals)
+def filter_frames(signals: Signals, threshold: float, span: int = 1) -> tuple[list[int], NDArray[np.float64]]:
+    """The groups of `span` frames to encode, and the share of each that is new."""
+    shares = np.append(np.nan, Repeats(threshold).novelty(signals))
+    shares = np.fmax.reduceat(shares, np.arange(0, len(shares), span))[1:]
     new = np.flatnonzero(~np.isnan(shares))
     # The first frame is all new, but is often a fade or a title, so it counts as an average one.
     return [0, *(new + 1).tolist()], np.array([shares[new].mean() if len(new) else 1.0, *shares[new]])

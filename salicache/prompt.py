@@ -8,8 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from salicache.adapters.base import Adapter, Clip, Fixed, Ids
 from salicache.budget import Row, Sizer, tiers
+from salicache.families.adapter import Adapter, Clip, Fixed, Ids
+from salicache.markers import repeated_markers, skipped_markers
 from salicache.options import Options
 from salicache.planning import Plan, apportion, plan_video
 from salicache.selection import Selection, ranks, select_tokens, selector
@@ -18,6 +19,7 @@ from salicache.tensors import upload
 # Packing sorts a row's tokens by these, highest first. Visual tokens lie between 0 and 1.
 _FIRST, _TEXT, _FORGOTTEN = 3.0, 2.0, -1.0
 _TOWER_FRAMES = 16  # at a time: the tower keeps every layer's output, which is the peak of memory
+_PARTIAL_TOWER_FRAMES = 32  # this one does not
 
 
 class Pruner:
@@ -33,10 +35,13 @@ class Pruner:
         return plan_video(pixels, self.adapter.geometry, self.options, grids=clip.grids)
 
     def select(self, clip: Clip, plan: Plan) -> Selection:
-        frames = plan.encoded_frames
-        parts = [
-            self.adapter.encode(clip, frames[at : at + _TOWER_FRAMES]) for at in range(0, len(frames), _TOWER_FRAMES)
-        ]
+        frames, parts = plan.encoded_frames, []
+        step = _TOWER_FRAMES if plan.thumbnails is None else _PARTIAL_TOWER_FRAMES
+        for some in (frames[at : at + step] for at in range(0, len(frames), step)):
+            if plan.thumbnails is None:
+                parts.append(self.adapter.encode(clip, some))
+            else:
+                parts.append(self.adapter.encode_changes(clip, some, plan.thumbnails[list(some)]))
         return select_tokens(torch.cat(parts) if parts[1:] else parts[0], plan, self.options)
 
 
@@ -69,10 +74,15 @@ def shorten(pruner: Pruner, prompts: Prompts, embeddings: Tensor, sizer: Sizer) 
     """`embeddings` are of the unpruned prompts, `sizer.copies` rows for each; they are overwritten."""
     options, device, copies = sizer.options, embeddings.device, sizer.copies
     text = prompts.attended.copy()
-    for clip in prompts.clips:
-        text[clip.row, clip.columns - prompts.start] = False
-    forgotten = _repeated_markers(prompts) & text & bool(options.bits and options.drop_repeated_markers)
-    plans, rows = _plan_within_budget(pruner, prompts.clips, (text & ~forgotten).sum(1), sizer)
+    forgotten, plans = np.zeros_like(text), [pruner.plan(clip) for clip in prompts.clips]
+    for clip, plan in zip(prompts.clips, plans, strict=True):
+        at = clip.columns - prompts.start
+        labelled = plan.labelled_frames(options) if sizer.geometry.markers_per_frame else range(len(at))
+        text[clip.row, at] = False
+        text[clip.row] &= ~skipped_markers(text.shape[1], at, labelled)
+        if options.bits and options.drop_repeated_markers:
+            forgotten[clip.row] |= repeated_markers(prompts.ids[clip.row], at, labelled) & text[clip.row]
+    rows = _fit_plans(plans, prompts.clips, (text & ~forgotten).sum(1), sizer)
 
     # From here on nothing waits for the device, so the language model is queued while the tower still runs.
     priority = np.where(text & ~forgotten, _TEXT, _FORGOTTEN).astype(np.float32)
@@ -87,11 +97,11 @@ def shorten(pruner: Pruner, prompts: Prompts, embeddings: Tensor, sizer: Sizer) 
     for clip, plan in zip(prompts.clips, plans, strict=True):
         selection = pruner.select(clip, plan)
         chosen.append(selection.indices)
-        at = upload(clip.columns.ravel() - prompts.start, device)[selection.indices.to(device)]
-        by_prompt[clip.row, :, at] = selection.features.to(embeddings)
-        kept[clip.row].append(at)
+        places = upload(clip.columns.ravel() - prompts.start, device)[selection.indices.to(device)]
+        by_prompt[clip.row, :, places] = selection.features.to(embeddings)
+        kept[clip.row].append(places)
         if options.bits:
-            priorities[clip.row, at] = 1 - ranks(selection.importance).float().to(device) / len(at)
+            priorities[clip.row, places] = 1 - ranks(selection.importance).float().to(device) / len(places)
 
     lengths = [sum(map(len, parts)) for parts in kept]
     columns = torch.full((len(kept), max(lengths)), -1, device=device)
@@ -108,8 +118,8 @@ def shorten(pruner: Pruner, prompts: Prompts, embeddings: Tensor, sizer: Sizer) 
     return Shortened(short, columns, mask, *_packing(priorities, rows, options), 0, plans, chosen)
 
 
-def _plan_within_budget(pruner: Pruner, clips: Sequence[Clip], text: Ids, sizer: Sizer) -> tuple[list[Plan], list[Row]]:
-    plans = [pruner.plan(clip) for clip in clips]
+def _fit_plans(plans: list[Plan], clips: Sequence[Clip], text: Ids, sizer: Sizer) -> list[Row]:
+    """Limits the plans in place."""
     members = [[index for index, clip in enumerate(clips) if clip.row == row] for row in range(len(text))]
     wanted = [[plans[index].tokens_after for index in indices] for indices in members]
     allowed = sizer.fit([Row(int(count), sum(asked), len(asked)) for count, asked in zip(text, wanted, strict=True)])
@@ -117,9 +127,7 @@ def _plan_within_budget(pruner: Pruner, clips: Sequence[Clip], text: Ids, sizer:
         beyond_one = np.array(asked, int) - 1
         for index, extra in zip(indices, apportion(total - len(asked), beyond_one, beyond_one), strict=True):
             plans[index] = plans[index].limited(1 + extra)
-    return plans, [
-        Row(int(count), total, len(asked)) for count, total, asked in zip(text, allowed, wanted, strict=True)
-    ]
+    return [Row(int(count), total, len(asked)) for count, total, asked in zip(text, allowed, wanted, strict=True)]
 
 
 def _packing(priorities: Tensor, rows: list[Row], options: Options) -> tuple[list[tuple[int, Tensor]], Tensor | None]:
@@ -133,14 +141,3 @@ def _packing(priorities: Tensor, rows: list[Row], options: Options) -> tuple[lis
         real = mask.split(sizes, 1)
         parts = [torch.where(ok, part, part[:, -1:]) for ok, part in zip(real, parts, strict=True)]
     return list(zip(widths, parts, strict=True)), mask
-
-
-def _repeated_markers(prompts: Prompts) -> NDArray[np.bool_]:
-    """Tokens between two frames that equal those before the previous frame. Digits that changed are not among them."""
-    repeated = np.zeros(prompts.ids.shape, bool)
-    for clip in prompts.clips:
-        ids, firsts, lasts = prompts.ids[clip.row], *(clip.columns[:, [0, -1]].T - prompts.start)
-        for previous, last, first in zip(firsts, lasts, firsts[1:], strict=False):
-            back = np.arange(1, min(first - last, previous + 1))
-            repeated[clip.row, first - back] = ids[first - back] == ids[previous - back]
-    return repeated

@@ -1,25 +1,28 @@
 """Endless video: a memory of fixed size, in which older moments are merged and thinned but never dropped."""
 
 import math
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from salicache.adapters import adapter_for
-from salicache.adapters.base import Adapter, Clip
 from salicache.budget import Row, Sizer
 from salicache.chat import prepare_inputs
 from salicache.errors import InputError
+from salicache.families import adapter_for
+from salicache.families.adapter import Adapter, Clip
+from salicache.geometry import Grid
 from salicache.hook import Report, attached
+from salicache.moments import Moment, pair_to_join
 from salicache.options import Options, resolve_options
-from salicache.planning import Plan, filter_frames, patch_weights
+from salicache.planning import Plan, patch_weights
 from salicache.prompt import Pruner
 from salicache.selection import Selection
-from salicache.selection.coverage import cover
 from salicache.signals import measure
+from salicache.signals.arrays import shrink
+from salicache.signals.change import CELLS
+from salicache.signals.repeats import Repeats
 from salicache.video.stills import as_rgb
 from salicache.video.types import Frame, Video, resized
 
@@ -27,22 +30,12 @@ _ROOM_TO_ASK = 192  # tokens of a budget that are left for the chat template, a 
 _FEWEST_TOKENS = 8  # a moment with fewer says too little to be worth its markers
 
 
-@dataclass(frozen=True, eq=False)
-class _Moment:
-    """A stretch of video, which takes the place of one frame in the prompt."""
-
-    start_s: float
-    cells: Tensor  # (tokens,): ascending places in a frame
-    features: Tensor  # (tokens, hidden)
-    weights: Tensor  # (tokens,)
-    is_merged: bool = False
-
-
 class Stream:
     """Feed frames with `add` for as long as you like, and `ask` at any time.
 
     Give `kv_budget` or `token_budget`; other `changes` are fields of `Options`. At most `moments` stretches of video
-    are held, short ones of the recent past and long ones of the distant past. A stream is for one thread at a time.
+    are held, short ones of the recent past and long ones of the distant past. A brief event that stands out keeps a
+    moment of its own. A stream is for one thread at a time.
     """
 
     def __init__(
@@ -59,8 +52,10 @@ class Stream:
         self._sizer = Sizer(self._adapter.geometry, self.options, model.dtype.itemsize, answer_tokens=_ROOM_TO_ASK)
         self._room(2, 2)  # refuses a budget that is too small now, not hours later
         self._most_moments = moments
-        self._moments: list[_Moment] = []
-        self._last_kept: Frame | None = None
+        self._moments: list[Moment] = []
+        self._previous: Frame | None = None
+        self._grids: tuple[Grid, ...] = ()
+        self._repeats = Repeats(self.options.skip_threshold)
         self._now_s = -math.inf
         self._centre: Tensor | float = 0.0
 
@@ -78,32 +73,32 @@ class Stream:
         """Take an RGB frame. Returns whether it was new enough to go through the vision tower."""
         if not (hasattr(timestamp_s, "__float__") and max(0.0, self._now_s) <= timestamp_s < math.inf):
             raise InputError(f"timestamp_s is {timestamp_s!r}; give {max(0.0, self._now_s):g} or later.")
-        frame, last = as_rgb(frame), self._last_kept
+        frame, last, geometry = as_rgb(frame), self._previous, self._adapter.geometry
         frame = frame if last is None else resized(frame, (last.shape[1], last.shape[0]))
         pair = np.stack([frame] if last is None else [last, frame])
-        signals = measure(pair, self._adapter.geometry, [name for name, _ in self.options.signals])
-        is_new = filter_frames(signals, self.options.skip_threshold)[0][-1] == len(pair) - 1
+        signals = measure(pair, geometry, [name for name, _ in self.options.signals])
+        is_new = not np.isnan(self._repeats.novelty(signals)).any()
         if is_new:
             clip = self._clip(frame)
-            features = self._adapter.encode(clip, [0])[0]
-            weights = patch_weights(signals, self._adapter.geometry, clip.grids, self.options)[-1]
-            cells = torch.arange(len(features), device=features.device)
-            self._remember(_Moment(timestamp_s, cells, features, torch.from_numpy(weights).to(features.device)))
-            self._last_kept = pair[-1]
+            features, self._grids = self._adapter.encode(clip, [0])[0], clip.grids
+            weights = torch.from_numpy(patch_weights(signals, geometry, clip.grids, self.options)[-1])
+            cells, picture = torch.arange(len(features), device=features.device), shrink(signals.colour[-1], CELLS)
+            self._remember(Moment(timestamp_s, picture, cells, features, weights.to(features.device)))
+        self._previous = pair[-1]
         self._now_s = timestamp_s
         self.frames_seen += 1
         return is_new
 
     def ask(self, question: str, *, max_new_tokens: int = 64, **generation: Any) -> str:
         """Answer from what is held, which stays as it is. `generation` goes to `model.generate`."""
-        if self._last_kept is None:
+        if self._previous is None:
             raise InputError("The stream has no frames yet; call add first.")
-        model, (height, width) = self._adapter.model, self._last_kept.shape[:2]
+        model, (height, width) = self._adapter.model, self._previous.shape[:2]
         # The processor only has to lay the prompt out, so its frames are stand-ins that are never encoded.
-        shape = self._last_kept.shape if self._adapter.frames_are_images else (8, 8, 3)
-        frames = np.zeros((len(self._moments), *shape), np.uint8)
-        video = Video(frames, self.timestamps_s, width, height, self._now_s)
-        inputs = prepare_inputs(model, self._processor, video, question, **self._adapter.layout_only_options)
+        size, options = self._adapter.stand_in(width, height, self._grids)
+        times_s = np.repeat(self.timestamps_s, self._adapter.geometry.frames_per_token).tolist()
+        video = Video(np.zeros((len(times_s), *size[::-1], 3), np.uint8), tuple(times_s), width, height, self._now_s)
+        inputs = prepare_inputs(model, self._processor, video, question, **options)
         with attached(_Recall(self._adapter, self.options, self._moments, self._centre)) as session:
             settings = {"do_sample": False, **generation, "return_dict_in_generate": False}
             sequences = model.generate(**inputs, max_new_tokens=max_new_tokens, **settings)
@@ -128,28 +123,25 @@ class Stream:
         in_context = span <= self._adapter.language_model.config.max_position_embeddings
         return moments <= 2 or (moments <= self._most_moments and in_context and self._sizer.allows(rows))
 
-    def _remember(self, moment: _Moment) -> None:
+    def _remember(self, moment: Moment) -> None:
         self.frames_encoded += 1
-        tokens = len(moment.cells)
+        tokens, hidden = len(moment.cells), self._adapter.geometry.hidden
         self._centre = self._centre + (moment.features.float().mean(0) - self._centre) / min(self.frames_encoded, 256)
         moments = [*self._moments, moment]
         count = len(moments) - (not self._holds(len(moments), tokens))
         each = self._room(count, count * self.options.ceiling(tokens)) // count
         if count < len(moments):
-            # Joining the pair that is shortest for its age spaces the moments out evenly in the logarithm of age.
-            starts = [held.start_s for held in moments]
-            costs = [
-                (end - start) / (moment.start_s - start + 1e-9) for start, end in zip(starts, starts[2:], strict=False)
+            at = pair_to_join(moments)
+            moments[at : at + 2] = [
+                moments[at].joined(moments[at + 1]).thinned(each, self._centre, hidden).spread(tokens)
             ]
-            at = int(np.argmin(costs))
-            moments[at : at + 2] = [_joined(moments[at], moments[at + 1], each, tokens, self._centre)]
-        self._moments = [_thinned(held, each, self._centre) for held in moments]
+        self._moments = [held.thinned(each, self._centre, hidden) for held in moments]
 
 
 class _Recall(Pruner):
     """Stands in for the first two stages: the tokens are already chosen."""
 
-    def __init__(self, adapter: Adapter, options: Options, moments: list[_Moment], centre: Tensor | float) -> None:
+    def __init__(self, adapter: Adapter, options: Options, moments: list[Moment], centre: Tensor | float) -> None:
         super().__init__(adapter, options)
         self._moments, self._centre = moments, centre
 
@@ -157,26 +149,7 @@ class _Recall(Pruner):
         return Plan(tuple(len(moment.cells) for moment in self._moments), np.ones(clip.columns.shape, np.float32))
 
     def select(self, clip: Clip, plan: Plan) -> Selection:
-        held = [(at, _thinned(self._moments[at], plan.quotas[at], self._centre)) for at in plan.encoded_frames]
+        hidden = self.adapter.geometry.hidden
+        held = [(at, self._moments[at].thinned(plan.quotas[at], self._centre, hidden)) for at in plan.encoded_frames]
         parts = [(moment.cells + at * clip.columns.shape[1], moment.features, moment.weights) for at, moment in held]
         return Selection(*(torch.cat(tensors) for tensors in zip(*parts, strict=True)))
-
-
-def _thinned(moment: _Moment, count: int, centre: Tensor | float) -> _Moment:
-    if len(moment.cells) <= count:
-        return moment
-    window = moment.features[None, None], moment.weights[None, None]
-    kept = cover(*window, np.array([count]), centre, merge=True, lengthen=not moment.is_merged)
-    return _Moment(moment.start_s, moment.cells[kept.indices], kept.features, moment.weights[kept.indices], True)
-
-
-def _joined(earlier: _Moment, later: _Moment, count: int, tokens_per_frame: int, centre: Tensor | float) -> _Moment:
-    cells, order = torch.cat([earlier.cells, later.cells]).sort(stable=True)
-    features, weights = torch.cat([earlier.features, later.features]), torch.cat([earlier.weights, later.weights])
-    both = _Moment(earlier.start_s, cells, features[order], weights[order], earlier.is_merged or later.is_merged)
-    moment = _thinned(both, count, centre)
-    # Two tokens may come from one place in the frame; the second moves on to the next free one.
-    steps = torch.arange(len(moment.cells), device=cells.device)
-    return replace(
-        moment, cells=(moment.cells - steps).cummax(0).values.clamp(max=tokens_per_frame - len(steps)) + steps
-    )

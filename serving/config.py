@@ -111,6 +111,7 @@ class VideoSettings(Settings):
     pruning: Literal["frames", "plugin"] = "frames"
     send_as: Literal["video", "images"] | None = None
     frames: Annotated[Count, Field(le=1024)] = 32
+    sample: Literal["even", "change"] = "even"
     keep: Annotated[Positive, Field(le=1)] | None = None
     max_kv_bytes: Bytes | None = None
     frame_tokens: Count | None = None

@@ -22,15 +22,18 @@ class Budget:
 
     options: Options
     max_tokens: int | None
+    max_with_labels: int | None = None  # where frames have labels: a ceiling on them and the visual tokens together
 
     def to_json(self) -> str:
         """The same text for the same budget, however it was written, since vLLM hashes it into its cache keys."""
-        return json.dumps([float(self.options.keep), float(self.options.skip_threshold), self.max_tokens])
+        return json.dumps(
+            [float(self.options.keep), float(self.options.skip_threshold), self.max_tokens, self.max_with_labels]
+        )
 
     @classmethod
     def from_json(cls, text: str) -> "Budget":
-        keep, skip_threshold, max_tokens = json.loads(text)
-        return cls(resolve_options(keep=keep, skip_threshold=skip_threshold), max_tokens)
+        keep, skip_threshold, *ceilings = json.loads(text)
+        return cls(resolve_options(keep=keep, skip_threshold=skip_threshold), *ceilings)
 
 
 class Settings:
@@ -43,9 +46,9 @@ class Settings:
         self.per_request = fields.get("per_request", False)
         if not isinstance(self.per_request, bool):
             raise InputError(f"per_request is {self.per_request!r}; give true or false.")
-        max_tokens = self._max_tokens(fields)
-        keep = fields.get("keep", None if max_tokens is None else 1.0)
-        self.budget = Budget(resolve_options(keep=keep, skip_threshold=fields.get("skip_threshold")), max_tokens)
+        ceilings = self._ceilings(fields)
+        keep = fields.get("keep", 1.0 if any(ceilings) else None)
+        self.budget = Budget(resolve_options(keep=keep, skip_threshold=fields.get("skip_threshold")), *ceilings)
 
     def for_request(self, fields: Any) -> Budget:
         """A request's `keep` replaces the server's, but its tokens and bytes can only lower the server's."""
@@ -58,21 +61,23 @@ class Settings:
                 "or start the server with `salicache serve --per-request`."
             )
         options = replace(self.budget.options, keep=fields.get("keep", self.budget.options.keep))
-        return Budget(options, _least(self.budget.max_tokens, self._max_tokens(fields)))
+        tokens, with_labels = self._ceilings(fields)
+        return Budget(options, _least(self.budget.max_tokens, tokens), _least(self.budget.max_with_labels, with_labels))
 
-    def _max_tokens(self, fields: Mapping[str, Any]) -> int | None:
+    def _ceilings(self, fields: Mapping[str, Any]) -> tuple[int | None, int | None]:
         tokens, size = fields.get("max_tokens"), fields.get("kv_budget")
         size = parse_size(size) if isinstance(size, str) else size
         for name, value in (("max_tokens", tokens), ("kv_budget", size)):
             if value is not None and (type(value) is not int or value < 1):
                 raise InputError(f"{name} is {value!r:.80}; give a whole number above 0.")
         if size is None:
-            return _least(tokens)
+            return tokens, None
         markers = self.geometry.markers_per_video
-        least = (1 + markers) * self._token_bytes
+        least = (1 + self.geometry.marker_tokens(1)) * self._token_bytes
         if size < least:
             raise BudgetError(f"kv_budget is {size:,} bytes; one token of video needs {least:,}.", least)
-        return _least(tokens, size // self._token_bytes - markers)
+        room = size // self._token_bytes - markers
+        return (tokens, room) if self.geometry.markers_per_frame else (_least(tokens, room), None)
 
 
 def _checked(fields: Any, names: tuple[str, ...], place: str) -> dict[str, Any]:

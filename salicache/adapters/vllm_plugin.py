@@ -1,13 +1,17 @@
-"""The entry point that every vLLM process calls. It registers two names, and loads nothing until one is chosen."""
+"""The entry point that every vLLM process calls. It registers names, and loads no model until one is chosen."""
 
-ARCHITECTURES = {"llava_onevision": "SaliCacheLlavaOnevision", "llava_next_video": "SaliCacheLlavaNextVideo"}
-"""By the `model_type` of a config."""
+CPU_BACKEND, NVDEC_BACKEND = "salicache", "salicache_nvdec"
+"""Values of `video_backend` in `--media-io-kwargs`."""
 
 
 def register() -> None:
     from vllm import ModelRegistry
 
+    from salicache.adapters import vllm_decoding
+    from salicache.families import FAMILIES
+
     known = ModelRegistry.get_supported_archs()
-    for name in ARCHITECTURES.values():
+    for name in (family.vllm.architecture for family in FAMILIES.values() if family.vllm):
         if name not in known:
             ModelRegistry.register_model(name, f"salicache.adapters.vllm_model:{name}")
+    vllm_decoding.register()

@@ -25,10 +25,13 @@ AS_BYTES = {"do_rescale": False, "do_normalize": False}
 class Planned(NamedTuple):
     """One video on its way to the worker. Skipped frames are not sent."""
 
-    pixels: Tensor  # bytes as (encoded frames, h, w, 3), or floats as (encoded frames, 3, h, w)
+    pixels: Tensor  # bytes as (encoded frames, h, w, 3), or floats as (encoded frames, 3, h, w); or patches
     kept: Tensor  # (frames,)
     weights: Tensor  # (frames, tokens a frame)
     levels: Tensor  # (3, 256): what the tower takes for each byte; empty if it takes the pixels as they are
+
+    def plan(self, hidden: int | None = None) -> Plan:
+        return Plan(tuple(self.kept.tolist()), self.weights.float().cpu().numpy(), hidden=hidden)
 
 
 def interleaved(frames: Any) -> Tensor | None:
@@ -42,9 +45,9 @@ def interleaved(frames: Any) -> Tensor | None:
 
 def pixel_levels(video_processor: Any, dtype: torch.dtype) -> Tensor:
     """What the processor makes of each byte in each channel, so that a look-up gives its very numbers."""
-    ramp = torch.arange(256, dtype=torch.uint8).view(16, 16).repeat(1, 3, 1, 1)
-    outputs = video_processor(ramp, do_resize=False, do_center_crop=False, return_tensors="pt")
-    levels: Tensor = outputs["pixel_values_videos"].reshape(3, 256).to(dtype)
+    ramp, it = torch.arange(256, dtype=torch.uint8).view(16, 16).repeat(1, 3, 1, 1), video_processor
+    steps = it.do_rescale, it.rescale_factor, it.do_normalize, tuple(it.image_mean), tuple(it.image_std)
+    levels: Tensor = it.rescale_and_normalize(ramp, *steps).reshape(3, 256).to(dtype)
     return levels
 
 
@@ -57,6 +60,10 @@ def plan(
     else:
         frames = pixels if normalised else pixels.to(torch.uint8).permute(0, 2, 3, 1)
     result = plan_video(frames, geometry, budget.options, max_tokens=budget.max_tokens)
+    return packed(pixels, result, levels)
+
+
+def packed(pixels: Tensor, result: Plan, levels: Tensor | None) -> Planned:
     encoded = list(result.encoded_frames)
     return Planned(
         pixels if len(encoded) == len(pixels) else pixels.index_select(0, torch.tensor(encoded, device=pixels.device)),
@@ -70,7 +77,7 @@ def embed(video: Planned, tower: Callable[[Tensor], Tensor], device: torch.devic
     """The kept tokens, (tokens, hidden). `tower` maps pixels to (frames, tokens a frame, hidden)."""
     parts = [tower(_tower_input(pixels, video.levels, device)) for pixels in video.pixels.split(TOWER_FRAMES)]
     features = parts[0] if len(parts) == 1 else torch.cat(parts)
-    result = Plan(tuple(video.kept.tolist()), video.weights.float().cpu().numpy())
+    result = video.plan()
     if result.tokens_after == features.shape[0] * features.shape[1]:
         return features.flatten(0, 1)
     selection, last, each = select_tokens(features, result, options), result.encoded_frames[-1], features.shape[1]
@@ -82,16 +89,16 @@ def embed(video: Planned, tower: Callable[[Tensor], Tensor], device: torch.devic
 
 
 def _tower_input(pixels: Tensor, levels: Tensor, device: torch.device) -> Tensor:
-    pixels = _uploaded(pixels, device)
+    pixels = uploaded(pixels, device)
     if pixels.dtype != torch.uint8:
         return pixels
     pixels = pixels.permute(0, 3, 1, 2).contiguous()
     if not len(levels):
         return pixels
-    return _uploaded(levels, device).expand(len(pixels), -1, -1).gather(2, pixels.flatten(2).long()).view_as(pixels)
+    return uploaded(levels, device).expand(len(pixels), -1, -1).gather(2, pixels.flatten(2).long()).view_as(pixels)
 
 
-def _uploaded(pixels: Tensor, device: torch.device) -> Tensor:
+def uploaded(pixels: Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda" and pixels.device.type == "cpu":
         return pixels.pin_memory().to(device, non_blocking=True)
     return pixels.to(device)

@@ -7,17 +7,19 @@ import os
 import shlex
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import click
 
 from salicache.adapters.vllm_budget import KEY, Settings
-from salicache.adapters.vllm_plugin import ARCHITECTURES
+from salicache.adapters.vllm_plugin import CPU_BACKEND, NVDEC_BACKEND
 from salicache.errors import InputError, UnsupportedModelError
-from salicache.geometry import FAMILIES, model_geometry
+from salicache.families import FAMILIES, model_geometry
 
 _TRUST_FLAG = "--trust-request-mm-kwargs"
+_BACKEND_VARIABLE = "VLLM_VIDEO_LOADER_BACKEND"
 
 
 @click.command(context_settings={"ignore_unknown_options": True, "show_default": True})
@@ -26,6 +28,12 @@ _TRUST_FLAG = "--trust-request-mm-kwargs"
 @click.option("--max-video-tokens", type=click.IntRange(1), help="Ceiling on each video's tokens.")
 @click.option("--kv-budget", metavar="SIZE", help="Ceiling on each video's KV cache, such as 64MiB.")
 @click.option("--per-request", is_flag=True, help="Let a request set its own budget.")
+@click.option(
+    "--decoder",
+    type=click.Choice(["auto", "cpu", "vllm"]),
+    default="auto",
+    help="salicache's decoder, with NVDEC where that can be used or on the CPU alone; or vLLM's own.",
+)
 @click.option("--dry-run", is_flag=True, help="Print the vLLM command and stop.")
 @click.argument("vllm_arguments", nargs=-1, type=click.UNPROCESSED)
 def command(
@@ -34,14 +42,16 @@ def command(
     max_video_tokens: int | None,
     kv_budget: str | None,
     per_request: bool,
+    decoder: str,
     dry_run: bool,
     vllm_arguments: tuple[str, ...],
 ) -> None:
-    """Serve a LLaVA-OneVision or LLaVA-NeXT-Video MODEL in vLLM, with pruning. Other options go to `vllm serve`."""
+    """Serve a LLaVA or Qwen-VL video MODEL in vLLM, with pruning. Other options go to `vllm serve`."""
     if model.startswith("-"):
         raise InputError(f"The model is {model!r}; give the model first, and vLLM's options after it.")
     given = {"keep": keep, "max_tokens": max_video_tokens, "kv_budget": kv_budget, "per_request": per_request or None}
-    arguments = serve_arguments(model, {name: v for name, v in given.items() if v is not None}, vllm_arguments)
+    settings = {name: value for name, value in given.items() if value is not None}
+    arguments = serve_arguments(model, settings, vllm_arguments, decoder)
     if per_request and _has_trust_flag():
         arguments.append(_TRUST_FLAG)
     if dry_run:
@@ -51,39 +61,57 @@ def command(
     os.execv(sys.executable, [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", *arguments])
 
 
-def serve_arguments(model: str, settings: dict[str, Any], vllm_arguments: Sequence[str]) -> list[str]:
-    """vLLM keeps only the last `--hf-overrides`, so the user's own is merged with ours."""
+def serve_arguments(
+    model: str, settings: dict[str, Any], vllm_arguments: Sequence[str], decoder: str = "auto"
+) -> list[str]:
+    """vLLM keeps only the last of a repeated option, so the user's own are merged with ours."""
     geometry = model_geometry(model)
-    if geometry.family not in ARCHITECTURES:
-        raise UnsupportedModelError(
-            f"{model!r} is a {FAMILIES[geometry.family]} model; the vLLM plugin runs "
-            f"{' and '.join(FAMILIES[family] for family in ARCHITECTURES)}."
-        )
-    overrides: dict[str, Any] = {}
-    others, rest = [], iter(vllm_arguments)
-    for argument in rest:
-        name, equals, value = argument.partition("=")
-        flag = name.replace("_", "-")
-        if flag.startswith("--hf-overrides."):
-            raise InputError(f"{name} cannot be merged with the plugin's; give --hf-overrides one JSON object.")
-        if flag == "--hf-overrides":
-            overrides |= _json_object(value if equals else next(rest, ""))
-        else:
-            others.append(argument)
+    family = FAMILIES[geometry.family]
+    if family.vllm is None:
+        runs = ", ".join(each.title for each in FAMILIES.values() if each.vllm)
+        raise UnsupportedModelError(f"{model!r} is a {family.title} model; the vLLM plugin runs {runs}.")
+    overrides, others = _taken("--hf-overrides", vllm_arguments)
+    if dotted := next((each for each in others if each.replace("_", "-").startswith("--hf-overrides.")), None):
+        raise InputError(f"{dotted} cannot be merged with the plugin's; give --hf-overrides one JSON object.")
     earlier = overrides.get(KEY, {})
     overrides[KEY] = earlier | settings if isinstance(earlier, dict) else earlier
     Settings(overrides[KEY], geometry)  # refuses now what vLLM would take a minute to refuse
-    overrides["architectures"] = [ARCHITECTURES[geometry.family]]
-    return ["serve", model, *others, "--hf-overrides", json.dumps(overrides)]
+    overrides["architectures"] = [family.vllm.architecture]
+    return ["serve", model, *_with_decoder(others, decoder), "--hf-overrides", json.dumps(overrides)]
 
 
-def _json_object(text: str) -> dict[str, Any]:
-    try:
+def _with_decoder(arguments: list[str], decoder: str) -> list[str]:
+    """A back end that the user chose in any of vLLM's ways stays."""
+    media, others = _taken("--media-io-kwargs", arguments)
+    video = media.setdefault("video", {})
+    elsewhere = any(each.replace("_", "-").startswith(("--media-io-kwargs.", "--config")) for each in others)
+    chosen = not isinstance(video, dict) or video.keys() & {"video_backend", "backend"} or os.getenv(_BACKEND_VARIABLE)
+    if decoder == "vllm" or elsewhere or chosen or not importlib.util.find_spec("av"):
+        return arguments
+    from salicache.video import nvdec
+
+    video["video_backend"] = NVDEC_BACKEND if decoder == "auto" and nvdec.library() else CPU_BACKEND
+    return [*others, "--media-io-kwargs", json.dumps(media)]
+
+
+def _taken(flag: str, arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """The JSON objects given for a flag, merged, and the other arguments."""
+    merged: dict[str, Any] = {}
+    others, rest = [], iter(arguments)
+    for argument in rest:
+        name, equals, value = argument.partition("=")
+        if name.replace("_", "-") == flag:
+            merged |= _json_object(flag, value if equals else next(rest, ""))
+        else:
+            others.append(argument)
+    return merged, others
+
+
+def _json_object(flag: str, text: str) -> dict[str, Any]:
+    with suppress(ValueError):
         if isinstance(value := json.loads(text), dict):
             return value
-    except ValueError:
-        pass
-    raise InputError(f"--hf-overrides is {text!r:.80}; give a JSON object.")
+    raise InputError(f"{flag} is {text!r:.80}; give a JSON object.")
 
 
 def _has_trust_flag() -> bool:

@@ -8,7 +8,7 @@ import click
 from salicache.cli import common
 from salicache.cli.reading import Reader, reader_options
 from salicache.errors import InputError
-from salicache.geometry import model_geometry
+from salicache.families import model_geometry
 from salicache.options import resolve_options
 
 
@@ -19,6 +19,7 @@ from salicache.options import resolve_options
 @reader_options(8)
 @common.keep_option
 @common.preset_option
+@common.partial_tower_option
 @common.budget_options
 @click.option("--max-new-tokens", type=click.IntRange(1), default=64, help="The longest answer; budgets hold room.")
 @common.overlay_option
@@ -45,8 +46,8 @@ def command(
     options = resolve_options(**chosen)
     if overlay:
         check_target(overlay, Path(path))
-    video = reader.read(path)
-    model_geometry(model_name)  # refuses an unsupported model before its weights are fetched
+    geometry = model_geometry(model_name)  # refuses an unsupported model before its weights are fetched
+    video = reader.read(path, geometry)
 
     common.progress(f"Loading {model_name}")
     from salicache import prepare_inputs, pruning
@@ -54,12 +55,8 @@ def command(
 
     model, processor = load_model(model_name, device, dtype)
     inputs = prepare_inputs(model, processor, video, question)
-    length, context = inputs["input_ids"].shape[1], model.config.get_text_config().max_position_embeddings
-    if length + max_new_tokens > context:
-        common.progress(
-            f"Warning: the prompt spans {length:,} positions, pruned or not, and the model was trained for "
-            f"{context:,}; use fewer --frames."
-        )
+    positions = geometry.positions(video.width, video.height, len(video.frames)) + max_new_tokens
+    warnings = common.warn_of_context(positions, geometry.context)
     common.progress(f"Answering from {len(video.frames)} frames")
     with pruning(model, preset=at_most_16_bits(options, model)) as session:
         sequences = model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False, use_cache=True)
@@ -68,17 +65,20 @@ def command(
         raise InputError(f"The processor of {model_name!r} put no video in the prompt; check its chat template.")
     plan, kept = report.plans[0], report.kept[0].cpu().numpy()
     origins = np.minimum(kept // plan.weights.shape[1], plan.encoded_frames[-1])  # some stand in for a still ending
+    counts = np.bincount(origins, minlength=len(plan.quotas)).tolist()
     figures = {
         "answer": processor.decode(sequences[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip(),
         "model": model_name,
         "frames": len(video.frames),
         "timestamps_s": video.timestamps_s,
-        "kept_per_frame": np.bincount(origins, minlength=len(plan.quotas)).tolist(),
+        "kept_per_frame": common.per_frame(counts, len(video.frames), geometry.frames_per_token),
         "tokens_before": report.tokens_before,
         "tokens_after": report.tokens_after,
         "kv_bytes_before": report.kv_bytes_before,
         "kv_bytes_after": report.kv_bytes_after,
         "kv_dtype": report.kv_dtype,
+        "decoder": video.decoder,
+        "warnings": warnings,
         "source": "measured",
     }
     if as_json:
@@ -87,5 +87,5 @@ def command(
         click.echo(f"{figures['answer']}\n")
         common.print_savings(figures)
     if overlay:  # last, so that a full disk cannot cost the answer
-        write_overlay(overlay, video, plan, model_geometry(model), options.merge, kept)
+        write_overlay(overlay, video, plan, geometry, options.merge, kept)
         common.progress(f"Wrote {overlay}")

@@ -1,7 +1,7 @@
 """The options and the printing that the commands share."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,7 +11,7 @@ from salicache.errors import InputError
 from salicache.options import PRESETS, parse_size
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-LONGEST_SIDE = 1344  # frames are shrunk to this as they are decoded; no supported model looks closer
+LONGEST_SIDE = 1344  # frames are shrunk to this as they are decoded, unless the model looks closer
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -37,6 +37,9 @@ keep_option = click.option(
     "--keep", type=float, help="Ceiling on the share of visual tokens.  [default: 0.25, or the preset's]"
 )
 preset_option = click.option("--preset", type=click.Choice(list(PRESETS)), help="A named set of options.")
+partial_tower_option = click.option(
+    "--partial-tower", is_flag=True, default=None, help="Recompute only the changed patches in the vision tower."
+)
 overlay_option = click.option(
     "--overlay",
     type=click.Path(dir_okay=False, path_type=Path),
@@ -60,6 +63,22 @@ def progress(message: str) -> None:
 
 def print_json(figures: Mapping[str, Any]) -> None:
     click.echo(json.dumps(figures, indent=2, allow_nan=False))
+
+
+def per_frame(counts: Sequence[int], frames: int, span: int) -> list[int]:
+    """Where `span` frames share their tokens, each group's count is divided among its frames."""
+    sizes = [min(span, frames - start) for start in range(0, frames, span)]
+    return [(count + size - 1 - at) // size for count, size in zip(counts, sizes, strict=True) for at in range(size)]
+
+
+def warn_of_context(positions: int, context: int) -> list[str]:
+    if not 0 < context < positions:
+        return []
+    progress(
+        f"Warning: the prompt spans {positions:,} positions, pruned or not, which is past the model's context of "
+        f"{context:,}; use fewer --frames, with --sample change if events may be missed."
+    )
+    return ["past_context"]
 
 
 def mebibytes(count: float) -> str:

@@ -1,16 +1,33 @@
 """`salicache eval`"""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from salicache.cli import common
 from salicache.cli.reading import Reader, reader_options
-from salicache.geometry import model_geometry
-from salicache.options import PRESETS, resolve_options
+from salicache.errors import InputError
+from salicache.evaluation.questions import Question, read_questions, score
+from salicache.families import model_geometry
+from salicache.options import PRESETS, Options, resolve_options
 
-_COLUMNS = {
+if TYPE_CHECKING:
+    from salicache.video import Video
+
+_Videos = Iterator[tuple[str, "Video"]]
+_Methods = Mapping[str, Options | None]
+_ACCURACY_COLUMNS = {
+    "visual_tokens": ("tokens", "{:,.0f}"),
+    "right": ("right", "{:,}"),
+    "accuracy": ("accuracy", "{:.1%}"),
+    "standard_error": ("± error", "{:.1%}"),
+    "share_of_unpruned": ("of unpruned", "{:.1%}"),
+}
+_AGREEMENT_COLUMNS = {
     "visual_tokens": ("tokens", "{:,.0f}"),
     "times_fewer_bytes": ("fewer bytes", "{:.2f}x"),
     "top1_agreement": ("top-1", "{:.1%}"),
@@ -22,18 +39,27 @@ _COLUMNS = {
 
 
 @click.command("eval")
-@click.argument("paths", metavar="VIDEO...", nargs=-1, required=True)
+@click.argument("paths", metavar="[VIDEO]...", nargs=-1)
+@click.option(
+    "--questions",
+    "questions_path",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="Score accuracy on these JSON lines, each with video, question, answer and perhaps choices and kind.",
+)
 @common.model_options
 @reader_options(8)
 @common.keep_option
 @common.preset_option
-@click.option("--question", default="Describe this video.")
+@common.partial_tower_option
+@click.option("--question", default="Describe this video.", help="What is asked about each VIDEO.")
 @click.option("--max-new-tokens", type=click.IntRange(1), default=48, help="The longest answer.")
 @click.option("--ablate", is_flag=True, help="Add rows without flow, saliency, merging, the prior and positions.")
 @click.option("--also", type=click.Choice(list(PRESETS)), multiple=True, help="Add a row for a preset; repeatable.")
 @common.json_option
 def command(
     paths: tuple[str, ...],
+    questions_path: Path | None,
     model_name: str,
     device: str | None,
     dtype: str,
@@ -45,60 +71,86 @@ def command(
     as_json: bool,
     **chosen: Any,
 ) -> None:
-    """Score pruning against the unpruned model's own answers about each VIDEO.
+    """Score pruning on your own --questions, or against the unpruned model's answers about each VIDEO.
 
     Beside it, with as many tokens: random tokens, whole frames, EVS-style pruning; and no video at all.
     """
-    options = resolve_options(**chosen)
+    if bool(paths) == bool(questions_path):
+        raise InputError("Give either videos or --questions, whose file names its own.")
+    options, questions = resolve_options(**chosen), read_questions(questions_path) if questions_path else []
+    paths = paths or tuple(dict.fromkeys(each.video for each in questions))
     for path in paths:  # so that the last file cannot fail after minutes of work on the others
-        reader.read(path, max_side=16)
-    model_geometry(model_name)
+        replace(reader, sample="even").read(path, None)
+    geometry = model_geometry(model_name)
 
     common.progress(f"Loading {model_name}")
-    from salicache.evaluation import Comparison, methods
-    from salicache.evaluation.scores import score_clip, score_method
+    from salicache.evaluation.methods import methods
     from salicache.loading import load_model
+
+    def videos() -> Iterator[tuple[str, "Video"]]:
+        for number, path in enumerate(paths, 1):
+            common.progress(f"[{number}/{len(paths)}] {path}")
+            yield path, reader.read(path, geometry)
 
     model, processor = load_model(model_name, device, dtype)
     compared = methods(options, ablate, {name: PRESETS[name] for name in also})
-    clips = []
-    for number, path in enumerate(paths, 1):
-        common.progress(f"[{number}/{len(paths)}] {path}")
-        video = reader.read(path)
+    if questions:
+        figures = _accuracy(model, processor, videos(), compared, questions, max_new_tokens)
+    else:
+        figures = _agreement(model, processor, videos(), compared, question, max_new_tokens)
+    if not as_json:
+        _print_table(figures["methods"], _ACCURACY_COLUMNS if questions else _AGREEMENT_COLUMNS)
+        return
+    settings = {"model": model_name, "frames": reader.frames, "keep": options.keep}
+    settings |= {"preset": chosen["preset"] or "default", "max_new_tokens": max_new_tokens}
+    kv_dtype = "packed" if options.bits else "bfloat16" if "bfloat" in str(model.dtype) else "float16"
+    settings |= {} if questions else {"kv_dtype": kv_dtype}
+    common.print_json({"version": 1, "source": "measured", **settings, **figures})
+
+
+def _accuracy(
+    model: Any, processor: Any, videos: _Videos, compared: _Methods, questions: list[Question], max_new_tokens: int
+) -> dict[str, Any]:
+    from salicache.evaluation.exam import Exam
+
+    compared = {"unpruned": Options(keep=1.0), **compared}
+    asked: list[Question] = []
+    replies: dict[str, list[str]] = {name: [] for name in compared}
+    tokens: dict[str, list[int]] = {name: [] for name in compared}
+    for path, video in videos:
+        own = [each for each in questions if each.video == path]
+        for name, (given, count) in Exam(model, processor, video, own, max_new_tokens).sit(compared).items():
+            replies[name] += given
+            tokens[name].append(count)
+        asked += own
+    scores = {name: each | {"visual_tokens": fmean(tokens[name])} for name, each in score(asked, replies).items()}
+    rows = [asdict(each) | {"replies": {name: replies[name][at] for name in compared}} for at, each in enumerate(asked)]
+    return {"methods": scores, "questions": rows}
+
+
+def _agreement(
+    model: Any, processor: Any, videos: _Videos, compared: _Methods, question: str, max_new_tokens: int
+) -> dict[str, Any]:
+    from salicache.evaluation.comparison import Comparison
+    from salicache.evaluation.scores import score_clip, score_method
+
+    clips: list[dict[str, Any]] = []
+    for path, video in videos:
         comparison = Comparison(model, processor, video, question, max_new_tokens)
         reference = comparison.reference()
         trials = [reference, *comparison.trials(reference, compared)]
-        clips.append({trial.method: score_clip(trial, reference) for trial in trials})
-    references = [clip["unpruned"] for clip in clips]
-    scores = {name: score_method([clip[name] for clip in clips], references) for name in compared}
-    if not as_json:
-        _print_table(scores)
-        return
-    settings = {
-        "model": model_name,
-        "frames": reader.frames,
-        "keep": options.keep,
-        "preset": chosen["preset"] or "default",
-    }
-    common.print_json(
-        {
-            "version": 1,
-            "source": "measured",
-            **settings,
-            "question": question,
-            "max_new_tokens": max_new_tokens,
-            "kv_dtype": "packed" if options.bits else "bfloat16" if "bfloat" in str(model.dtype) else "float16",
-            "methods": scores,
-            "unpruned": score_method(references, references),
-            "clips": [{"video": path, "methods": clip} for path, clip in zip(paths, clips, strict=True)],
-        }
-    )
+        clips.append({"video": path, "methods": {trial.method: score_clip(trial, reference) for trial in trials}})
+    references = [clip["methods"]["unpruned"] for clip in clips]
+    scores = {name: score_method([clip["methods"][name] for clip in clips], references) for name in compared}
+    return {"question": question, "methods": scores, "unpruned": score_method(references, references), "clips": clips}
 
 
-def _print_table(scores: Mapping[str, Mapping[str, Any]]) -> None:
+def _print_table(scores: Mapping[str, Mapping[str, Any]], columns: Mapping[str, tuple[str, str]]) -> None:
     width = max(map(len, scores))
-    click.echo(" " * width + "".join(f"{title:>13}" for title, _ in _COLUMNS.values()))
+    click.echo(" " * width + "".join(f"{title:>13}" for title, _ in columns.values()))
     for name, figures in scores.items():
-        click.echo(
-            f"{name:<{width}}" + "".join(f"{form.format(figures[key]):>13}" for key, (_, form) in _COLUMNS.items())
-        )
+        cells = ("-" if figures[key] is None else form.format(figures[key]) for key, (_, form) in columns.items())
+        click.echo(f"{name:<{width}}" + "".join(f"{cell:>13}" for cell in cells))
+    for kind in next(iter(scores.values())).get("kinds", ()):
+        marks = (f"{name} {each['kinds'][kind]['accuracy']:.0%}" for name, each in scores.items())
+        click.echo(f"{kind}: {', '.join(marks)}")

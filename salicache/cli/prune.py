@@ -1,6 +1,7 @@
 """`salicache prune`"""
 
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import click
@@ -8,7 +9,7 @@ import click
 from salicache.budget import Row, Sizer, tiers
 from salicache.cli import common
 from salicache.cli.reading import Reader, reader_options
-from salicache.geometry import model_geometry
+from salicache.families import model_geometry
 from salicache.options import resolve_options
 
 
@@ -32,12 +33,14 @@ def command(path: str, model: str, reader: Reader, overlay: Path | None, as_json
     options, geometry = resolve_options(**chosen), model_geometry(model)
     if overlay:
         check_target(overlay, Path(path))
-    video = reader.read(path)
-    count = len(video.frames)
-    plan = plan_video(video.frames, geometry, options)
+    video = reader.read(path, geometry)
+    count, span = len(video.frames), geometry.frames_per_token
+    plan = plan_video(video.frames, geometry, options, grids=geometry.grids(video.width, video.height, count))
 
-    markers = geometry.marker_tokens(count)
-    sizer = Sizer(geometry, options)
+    times_s = [fmean(video.timestamps_s[at : at + span]) for at in range(0, count, span)]
+    labelled = [times_s[frame] for frame in plan.labelled_frames(options)]
+    markers, all_markers = (geometry.marker_tokens(len(each), each) for each in (labelled, times_s))
+    sizer, positions = Sizer(geometry, options), geometry.positions(video.width, video.height, count)
     plan = plan.limited(sizer.fit([Row(markers, plan.tokens_after)])[0])
     rows = [Row(markers, plan.tokens_after)]
     packed = [f"int{bits}" for bits, _ in tiers(rows, options) if bits < 16] if options.bits else []
@@ -49,14 +52,18 @@ def command(path: str, model: str, reader: Reader, overlay: Path | None, as_json
         "duration_s": video.duration_s,
         "timestamps_s": video.timestamps_s,
         "tokens_per_frame": plan.weights.shape[1],
-        "kept_per_frame": plan.quotas,
-        "frames_encoded": len(plan.encoded_frames),
+        "frames_per_token": span,
+        "kept_per_frame": common.per_frame(plan.quotas, count, span),
+        "frames_encoded": sum(min(span, count - group * span) for group in plan.encoded_frames),
         "marker_tokens": markers,
         "tokens_before": plan.tokens_before,
         "tokens_after": plan.tokens_after,
-        "kv_bytes_before": (plan.tokens_before + markers) * geometry.kv_bytes_per_token,
+        "kv_bytes_before": (plan.tokens_before + all_markers) * geometry.kv_bytes_per_token,
         "kv_bytes_after": sizer.bytes(rows),
         "kv_dtype": "+".join(["float16", *packed]),
+        "positions": positions,
+        "decoder": video.decoder,
+        "warnings": common.warn_of_context(positions, geometry.context),
         "source": "derived",
     }
     if overlay:
@@ -66,6 +73,8 @@ def command(path: str, model: str, reader: Reader, overlay: Path | None, as_json
         common.print_json(figures)
         return
     click.echo(f"{path}: {video.width}x{video.height}, {video.duration_s:.1f} s, for {model} (derived from its shape)")
-    click.echo(f"  Frames         {count} sampled, {len(plan.encoded_frames)} encoded")
-    click.echo(f"  Frame quotas   {' '.join(map(str, plan.quotas))}")
+    click.echo(f"  Frames         {count} sampled, {figures['frames_encoded']} encoded")
+    if reader.sample == "change":
+        click.echo(f"  Times          {' '.join(f'{time_s:.1f}' for time_s in video.timestamps_s)} s")
+    click.echo(f"  Frame quotas   {' '.join(map(str, figures['kept_per_frame']))}")
     common.print_savings(figures)

@@ -12,11 +12,13 @@ import click
 
 from salicache.cli import common
 from salicache.errors import InputError, LimitError
+from salicache.geometry import Geometry
 
 if TYPE_CHECKING:
     from salicache.video import Video
 
 _PROGRESS_EVERY_S = 2
+_LARGEST = (7680, 4320)
 
 
 def _seconds(context: click.Context, parameter: click.Parameter, value: str | None) -> float | None:
@@ -50,11 +52,13 @@ class Reader:
     fps: float | None
     limits: dict[str, Any]
 
-    def read(self, path: str, max_side: int = common.LONGEST_SIDE) -> "Video":
+    def read(self, path: str, geometry: Geometry | None) -> "Video":
+        """As large as the model can use; with no model, only large enough to tell that the video can be read."""
         from salicache.video import Limits, read_video, stills
 
         if self.fps is not None and not stills.holds_images(path):
             raise InputError(f"--fps times a folder of images, and {path!r} has its own clock; use --frames instead.")
+        max_side = max(common.LONGEST_SIDE, *geometry.input_size(*_LARGEST, self.frames)) if geometry else 16
         defaults: dict[str, Any] = {"timeout_s": None} if self.sample == "change" else {}
         try:
             with warnings.catch_warnings(record=True) as caught:
@@ -73,7 +77,7 @@ class Reader:
         except LimitError as error:
             part = ", or read a part with --start and --end" if error.limit in ("max_duration_s", "max_frames") else ""
             raise InputError(f"{error.fact}; raise {_LIMITS[error.limit][0]}{part}.") from None
-        for warning in caught:
+        for warning in caught if geometry else ():
             common.progress(f"Warning: {warning.message}")
         return video
 

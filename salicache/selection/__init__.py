@@ -17,8 +17,6 @@ from salicache.options import Options, resolve_options
 from salicache.planning import Plan
 from salicache.tensors import upload, without_autocast
 
-_FEW = 4
-
 
 @dataclass(frozen=True, eq=False)
 class Selection:
@@ -49,13 +47,7 @@ def select_tokens(features: Tensor, plan: Plan, options: str | Options | None = 
         return selection
     places = (np.array(encoded)[:, None] * tokens + np.arange(tokens)).ravel()
     selection = replace(selection, indices=upload(places, features.device)[selection.indices])
-    # With only a few tokens a frame, the last frames may have none for want of budget, not because they repeat.
-    ends_still = encoded[-1] < frames - 1 and plan.quotas[encoded[-1]] >= _FEW
-    return (
-        _shared_with_last(selection, encoded[-1], frames, tokens)
-        if ends_still and options.attention_prior
-        else selection
-    )
+    return _shared_with_last(selection, encoded[-1], frames, tokens) if plan.shares_end(options) else selection
 
 
 def _shared_with_last(selection: Selection, frame: int, frames: int, tokens: int) -> Selection:

@@ -33,7 +33,8 @@ def select(features: Tensor, plan: Plan, options: Options) -> Selection:
     weights = upload(plan.weights[encoded], features.device)
     centre = features.mean((0, 1), dtype=torch.float32)
     if plan.tokens_after == frames * tokens:
-        scores = [importance(features[at : at + 8] - centre, weights[at : at + 8])[0] for at in range(0, frames, 8)]
+        eights = zip(features[..., : plan.hidden].split(8), weights.split(8), strict=True)
+        scores = [importance(some - centre[: plan.hidden], theirs)[0] for some, theirs in eights]
         return highest(features, torch.cat(scores), plan.tokens_after)
 
     windows = -(-frames // max(1, min(_WINDOW_FRAMES, _WINDOW_TOKENS // tokens)))
@@ -44,7 +45,7 @@ def select(features: Tensor, plan: Plan, options: Options) -> Selection:
         for done in range(0, count, at_once):
             span = slice(start, start + size * min(at_once, count - done))
             batch = features[span].unflatten(0, (-1, size)), weights[span].unflatten(0, (-1, size))
-            part = cover(*batch, quotas[span].reshape(-1, size).sum(1), centre, options.merge)
+            part = cover(*batch, quotas[span].reshape(-1, size).sum(1), centre, options.merge, hidden=plan.hidden)
             parts.append((part.indices + start * tokens, part.features, part.importance))
             start = span.stop
     return Selection(*(torch.cat(tensors) if parts[1:] else tensors[0] for tensors in zip(*parts, strict=True)))
@@ -69,13 +70,15 @@ def cover(
     centre: Tensor | float,
     merge: bool,
     lengthen: bool = True,
+    hidden: int | None = None,
 ) -> Selection:
     """Keep `counts` (windows,) of `features` (windows, frames, tokens a frame, hidden).
 
     Without `lengthen`, a merged token is no longer than its members, so it can be merged any number of times.
+    Only the first `hidden` numbers of a token are compared; the rest are merged in the same proportions.
     """
     centred = features - centre
-    scores, directions, norms = (tensor.flatten(1, 2) for tensor in importance(centred, weights))
+    scores, directions, norms = (tensor.flatten(1, 2) for tensor in importance(centred[..., :hidden], weights))
     weight = (scores / scores.sum(1, keepdim=True) * _WHOLE).ceil_().clamp_(min=1)  # (windows, n)
     penalty, nearest = _eliminate(directions, weight, counts)
 
@@ -89,7 +92,7 @@ def cover(
     members = members / members.sum(-1, keepdim=True).clamp_(min=1)
     means, lengths = ((members @ each)[window, slot] for each in (centred.flatten(1, 2), norms[..., None]))
     # A mean is shorter than its members, and has to draw the attention of them all.
-    shrunk = (means.norm(dim=-1, keepdim=True) / lengths).clamp_(min=0.5)
+    shrunk = (means[..., :hidden].norm(dim=-1, keepdim=True) / lengths).clamp_(min=0.5)
     merged = means * shrunk ** -(_LENGTH_POWER if lengthen else 1) + centre
     return Selection(indices, merged.to(features.dtype), scores.flatten()[indices])
 

@@ -9,7 +9,8 @@ from salicache.selection import Selection, highest
 
 
 def select(features: Tensor, plan: Plan, options: Options) -> Selection:
-    change = 1 - torch.cosine_similarity(features[1:].float(), features[:-1].float(), dim=-1)
+    embeddings = features[..., : plan.hidden].float()
+    change = 1 - torch.cosine_similarity(embeddings[1:], embeddings[:-1], dim=-1)
     # A golden-ratio sequence spreads the first frame's tokens out when the count cannot hold them all.
     first = 3 + torch.arange(features.shape[1], device=features.device) * 0.618034 % 1
     return highest(features, torch.cat([first[None], change]), plan.tokens_after)

@@ -3,6 +3,7 @@
 import io
 import math
 import os
+import threading
 import time
 from array import array
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ _AUDIO = "wav,mp3,flac,aac"  # here to be refused by name
 _PADDING_FACTOR, _PADDING_PIXELS = 2, 1 << 16
 _CLOCK_JUMP_S = 10  # as in the ffmpeg command, a longer gap in a joinable format is a new clock
 _JOIN_PACKETS = 2  # the demuxer marks a packet this far before a joined segment's first keyframe as corrupt
+_SERVER_THREADS = 4
 _REORDER_PACKETS = 16  # the most that a frame is stored ahead of one shown before it
 
 
@@ -135,6 +137,8 @@ def opened(source: File, limits: Limits, deadline: float) -> Iterator[Open]:
             limits.check_pixels(name, codec.width, codec.height)
             codec.options = dict(decoder)
             codec.thread_type = "AUTO"
+            if threading.current_thread() is not threading.main_thread():  # a server's threads share the cores
+                codec.thread_count = _SERVER_THREADS
             yield Open(name, container, video, limits, deadline)
     except (av.FFmpegError, OSError) as error:
         bound = "" if limits.max_pixels is None else f", past the limit of {limits.max_pixels:,} pixels a frame"

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -51,18 +52,19 @@ def read(source: File, request: Request, choose: Callable[[Index], list[int]] | 
 def _decoded(reopen: _Opener, index: Index, targets: NDArray[np.float64], request: Request) -> Video:
     if request.nvdec and nvdec.suits(index):
         with reopen() as file:
-            if video := nvdec.collect(file, index, targets, request, _work(index, targets, 0, False) != _SKIP):
-                return video
+            needed = _work(index, targets, 0, False) != _SKIP
+            if video := nvdec.collect(file, index, targets, request, needed):
+                return replace(video, packets=int(needed.sum()))
     # With intra refresh, a "keyframe" only begins to rebuild the picture, and the frames just after it do not come out.
     for keyframes_back in (0, 1, 4) if index.timed and index.codec in _RESTARTABLE else ():
         with reopen() as file:
             work = _work(index, targets, keyframes_back, index.codec == "h264")
             if video := _collect(file, index, targets, request, work):
-                return video
+                return replace(video, packets=int(np.count_nonzero(work)))
     with reopen() as file:
         video = _collect(file, index, targets, request, None)
     assert video is not None
-    return video
+    return replace(video, packets=len(index.times_s))
 
 
 def stream(source: File, fps: float, limits: Limits, max_side: int | None) -> Iterator[tuple[float, Frame]]:

@@ -24,6 +24,7 @@ class Video:
     height: int
     duration_s: float  # up to the end of the range, if one was asked for
     decoder: str = "cpu"  # or "nvdec"
+    packets: int = 0  # of the file, that had to go through the decoder
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,6 +29,8 @@ class Pricing(NamedTuple):
     choices: int = 1
     extra_joules: float = 0.0
     """Work that tokens do not describe, such as a vision tower's."""
+    waiting_joules: float = 0.0
+    """What the GPU draws while the engine decodes a video, if it has nothing else to do."""
 
     @property
     def sequences(self) -> int:
@@ -37,10 +39,12 @@ class Pricing(NamedTuple):
     def joules(self, input_tokens: float, output_tokens: float, cached_tokens: float = 0) -> float:
         """Given the lengths of one prompt and one answer."""
         decode = self.choices * self.cost.decode(input_tokens, output_tokens, self.concurrency)
-        return self.prompts * (self.cost.prefill(input_tokens, cached_tokens) + decode) + self.extra_joules
+        # Other requests share that time, and also fill it.
+        extra = self.extra_joules + self.waiting_joules / max(1.0, self.concurrency) ** 2
+        return self.prompts * (self.cost.prefill(input_tokens, cached_tokens) + decode) + extra
 
     def of(self, usage: Usage) -> float:
         """Given the request's totals, and at the load that they state."""
-        cost, _, prompts, choices, extra_joules = self
+        cost, _, prompts, choices, extra_joules, waiting_joules = self
         lengths = usage.each(prompts, prompts * choices)
-        return Pricing(cost, usage.concurrency, prompts, choices, extra_joules).joules(*lengths)
+        return Pricing(cost, usage.concurrency, prompts, choices, extra_joules, waiting_joules).joules(*lengths)

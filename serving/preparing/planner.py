@@ -11,7 +11,7 @@ from serving.errors import ApiError
 from serving.policy.limits import UNBOUNDED, Gate, Limits
 from serving.policy.pricing import Pricing
 from serving.policy.truncation import Truncation
-from serving.preparing.counting.counter import Counter, extra_joules, text_of
+from serving.preparing.counting.counter import Counter, extra_joules, media_wait_s, text_of
 from serving.preparing.strategies import STRATEGIES
 from serving.preparing.strategies.turns import Fitted, keeping
 from sweetspot import Profile
@@ -75,7 +75,12 @@ class Planner:
         concurrency = self.settings.plan_concurrency or self.profile.full_load
         counts = self.counter.each(prompt)
         extra = extra_joules(prompt.messages) if isinstance(prompt, Chat) else 0.0
-        pricing = Pricing(self.profile.energy, concurrency, len(counts), dialect.choices(body), extra)
+        waiting = (
+            media_wait_s(prompt.messages) * (self.profile.idle_watts or 0)
+            if isinstance(prompt, Chat) and extra
+            else 0.0
+        )
+        pricing = Pricing(self.profile.energy, concurrency, len(counts), dialect.choices(body), extra, waiting)
         warnings = list(dict.fromkeys(code for count in counts for code in count.warnings))
         plan = Plan(pricing, sum(count.tokens for count in counts), dialect.output_cap(body), warnings)
         if not pricing.choices:  # it has no output tokens to divide by

@@ -26,11 +26,15 @@ _OPTIONS += " --chat-template-content-format openai"
 
 
 def write_model(folder, family):
-    """Sixteen tokens a frame."""
+    """Sixteen tokens a frame; on Qwen-VL, twenty for a pair of the test clips' frames."""
     config = models.config(family)
     config.text_config.hidden_size, config.text_config.head_dim = 64, 32  # the least that vLLM's CPU attention takes
-    config.text_config.architectures = [type(config.text_config).__name__.replace("Config", "ForCausalLM")]
-    config.vision_feature_layer = -1
+    if family.startswith("qwen"):
+        config.text_config.rope_parameters |= {"mrope_section": [6, 5, 5], "mrope_interleaved": family == "qwen3_vl"}
+        config.vision_config.out_hidden_size = config.vision_config.hidden_size = 64
+    else:
+        config.text_config.architectures = [type(config.text_config).__name__.replace("Config", "ForCausalLM")]
+        config.vision_feature_layer = -1
     torch.manual_seed(0)
     tf.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     models.build(family)[1].save_pretrained(folder)

@@ -16,7 +16,7 @@ from serving.policy.limits import Limits
 from serving.preparing.counting.counter import Counter
 from serving.preparing.counting.tokenizer import ESTIMATE
 from serving.preparing.planner import Planner
-from serving.preparing.video.costs import Clip, Costs
+from serving.preparing.video.costs import Clip, Costs, Cut
 from serving.preparing.video.fitting import VideoPart, fit, videos_in
 
 GEOMETRY = salicache.model_geometry("llava-onevision-7b")
@@ -27,19 +27,21 @@ PLANNER = Planner(sweetspot.load_profile(sweetspot.DEFAULT_PROFILE), Counter(EST
 def clips(draw):
     frames = draw(st.integers(1, 32))
     fresh = sorted({0} | draw(st.sets(st.integers(0, frames - 1))))
-    return Clip([frame / 2 for frame in range(frames)], 64, 48, fresh, [None] * frames, "")
+    return Clip([frame / 2 for frame in range(frames)], 320, 240, fresh, [None] * frames, "")
 
 
 @given(
     st.lists(clips(), min_size=1, max_size=3),
+    st.sampled_from([GEOMETRY, *map(salicache.model_geometry, ("qwen3-vl-8b", "qwen2.5-vl-7b"))]),
     st.sampled_from(["frames", "plugin"]),
+    st.sampled_from(["even", "change"]),
     st.sampled_from([None, 0.01, 0.25, 1]),
     st.none() | st.integers(20, 7000),
     st.none() | st.floats(5, 300),
     st.none() | st.integers(10**5, 10**9),
 )
-def test_no_limit_is_exceeded(videos, pruning, keep, max_tokens, max_joules, max_kv_bytes):
-    costs = Costs(VideoSettings(pruning=pruning, keep=keep), GEOMETRY)
+def test_no_limit_is_exceeded(videos, geometry, pruning, sample, keep, max_tokens, max_joules, max_kv_bytes):
+    costs = Costs(VideoSettings(pruning=pruning, sample=sample, keep=keep), geometry)
     body = {"messages": [{"role": "user", "content": list(map(VideoPart, videos))}], "max_tokens": 16}
     try:
         plan = fit(PLANNER, costs, body, Limits(max_tokens, max_joules), max_kv_bytes)
@@ -54,11 +56,11 @@ def test_no_limit_is_exceeded(videos, pruning, keep, max_tokens, max_joules, max
     more = sum(min(shared, costs.ceiling(p.clip, p.cut.budget)) - p.cut.tokens for p in parts) if costs.plugin else 0
     assert plan.input_tokens + more <= (max_tokens or 10**9)
     assert plan.pricing.joules(plan.input_tokens + more, plan.output_cap) <= (max_joules or 10**9) + 1e-6
-    assert (sum(part.tokens for part in parts) + more) * GEOMETRY.kv_bytes_per_token <= (max_kv_bytes or 10**12)
+    assert (sum(part.tokens for part in parts) + more) * geometry.kv_bytes_per_token <= (max_kv_bytes or 10**12)
 
 
 def test_the_default_price_of_a_frame_is_the_measured_one():
     results = json.loads((Path(__file__).parents[2] / "measurements/video/vllm_plugin_h200.json").read_text())
     measured = report.build_report(results, [])["varied"]["calibration"]["frame_joules"]
     clip = Clip([0.0], 384, 384, [0], [None], "")
-    assert Costs(VideoSettings(), GEOMETRY).joules(clip, 1) == pytest.approx(measured, rel=0.01)
+    assert Costs(VideoSettings(), GEOMETRY).joules(clip, Cut(196, [0])) == pytest.approx(measured, rel=0.01)

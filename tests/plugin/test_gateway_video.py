@@ -9,12 +9,16 @@ from click.testing import CliRunner
 
 import salicache
 import sweetspot
+from serving.preparing.video.costs import JOULES_PER_FLOP, WAIT_S_PER_DECODED_PIXEL, WAIT_S_PER_FRAME
 from sweetspot.cli.keys import command as keys
 from tests.plugin.videos import BUSY, SCENES, STILL, chat, file_of, mp4
+from tests.video import clips
 
 FRAME_TOKENS, TOKEN_BYTES = 196, 57_344
 ONEVISION = {"model": "llava-onevision-7b", "frame_joules": 2}
 PLUGIN = ONEVISION | {"pruning": "plugin"}
+WAIT_S = 16 * (WAIT_S_PER_FRAME + 160 * 120 * WAIT_S_PER_DECODED_PIXEL)
+WAITING_JOULES = WAIT_S * sweetspot.load_profile(sweetspot.DEFAULT_PROFILE).idle_watts  # of BUSY, alone
 
 
 def sent(engine):
@@ -57,6 +61,44 @@ def test_frames_go_as_images_to_a_model_that_takes_no_video(site, engine):
     assert report["tokens_after"] == 4 * salicache.model_geometry("llava-1.6-vicuna-7b").tokens_per_frame(width, height)
 
 
+@pytest.mark.parametrize("model", ["qwen3-vl-8b", "qwen2.5-vl-7b"])
+def test_qwen_is_priced_by_pairs_of_frames_on_the_video_s_own_grid(site, engine, model):
+    geometry, scenes = salicache.model_geometry(model), SCENES[:12]
+    each = geometry.tokens_per_frame(160, 120, 12)
+    report = site.gateway(engine, video={"model": model}).chat(chat(scenes)).energy["video"]
+    assert (report["tokens_before"], report["tokens_after"], report["frames_after"]) == (6 * each, 2 * each, 4)
+    assert report["tower_joules"] == pytest.approx(2 * geometry.tower_flops(each) * JOULES_PER_FLOP, rel=0.01)
+    frames = salicache.read_video(file_of(sent(engine)[0])).frames
+    assert frames.shape[:3] == (4, *geometry.input_size(160, 120, 4)[::-1])  # three scenes, and the last again
+    gateway = site.gateway(engine, video={"model": model, "pruning": "plugin"})
+    assert gateway.chat(chat(BUSY)).energy["video"]["tokens_after"] == 2 * each
+    assert engine.seen[-1].body["media_io_kwargs"] == {"video": {"min_frames": 32, "max_frames": 32}}
+    assert quote(gateway, chat(BUSY), {"x-sweetspot-max-input-tokens": "70"})["input_tokens"] <= 70
+
+
+@pytest.mark.parametrize("pruning", ["frames", "plugin"])
+def test_sampling_by_change_sends_a_brief_event_that_even_samples_miss(site, engine, tmp_path, pruning):
+    times_s = np.arange(0, 120, 0.5)
+    file = clips.write(tmp_path / "a.mp4", list(clips.watched(times_s, [51], (160, 90))), times_s).read_bytes()
+    settings = ONEVISION | {"pruning": pruning, "frames": 4}
+    assert "video_samples_sparse" in quote(site.gateway(engine, video=settings), chat(file))["warnings"]
+    site.gateway(engine, video=settings | {"sample": "change"}).chat(chat(file))
+    video, times, _ = sent(engine)
+    assert " 51," in times["text"] and len(salicache.read_video(file_of(video)).frames) <= 4
+
+
+def test_a_lone_video_is_quoted_the_gpu_s_wait_for_its_decoder(site, engine):
+    gateway, body = site.gateway(engine, video=PLUGIN), {"max_tokens": 1}
+
+    def surcharge(messages):
+        alone, busy = (
+            gateway.post(f"/v1/energy/quote?concurrency={n}", body | {"messages": messages}) for n in (1, 64)
+        )
+        return alone.json["energy_joules"] - busy.json["energy_joules"]
+
+    assert surcharge(chat(BUSY)) - surcharge(chat()) == pytest.approx(WAITING_JOULES, rel=0.05)
+
+
 def test_the_plugin_gets_the_file_and_the_budget(site, engine):
     gateway = site.gateway(engine, video=PLUGIN)
     assert gateway.chat(chat(BUSY)).energy["video"]["tokens_after"] == 4 * FRAME_TOKENS
@@ -80,7 +122,9 @@ def test_quotes_and_charges_hold_the_tokens_and_the_tower(site, engine):
     assert quoted["video"]["tower_joules"] == 32
     assert quoted["energy_joules"] == pytest.approx(sweetspot.predict(quoted["input_tokens"], 16).energy_joules + 32)
     assert not {"media_estimated", "tower_estimated", "video_model_assumed"} & set(quoted["warnings"])
-    assert gateway.chat(chat(BUSY)).energy["energy_joules"] == pytest.approx(profile.energy.request(512, 8, 1) + 32)
+    assert gateway.chat(chat(BUSY)).energy["energy_joules"] == pytest.approx(
+        profile.energy.request(512, 8, 1) + 32 + WAITING_JOULES
+    )
 
 
 def test_a_cached_video_is_not_charged_the_tower_again_but_a_limit_assumes_no_hit(site, engine):
@@ -89,7 +133,7 @@ def test_a_cached_video_is_not_charged_the_tower_again_but_a_limit_assumes_no_hi
     engine.prompt_tokens, engine.cached_tokens = 849, 800
     energy = gateway.chat(messages).energy
     assert energy["video"]["tower_joules"] == pytest.approx(32 * 49 / 784)
-    assert energy["energy_joules"] == pytest.approx(cost.request(849, 8, 1, 800) + 2)
+    assert energy["energy_joules"] == pytest.approx(cost.request(849, 8, 1, 800) + 2 + WAITING_JOULES)
     assert quote(gateway, messages)["cached_tokens"] > 784
     assert quote(gateway, messages, {"x-sweetspot-max-joules": "40"})["cached_tokens"] == 0
 

@@ -17,9 +17,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import salicache
-from salicache.adapters import vllm_pruning
+from salicache.adapters import vllm_positions, vllm_pruning
 from salicache.adapters.vllm_budget import Budget, Settings
 from salicache.adapters.vllm_serve import command
+from salicache.families import adapter_for
+from salicache.geometry import Grid
 from tests.plugin.videos import BUSY, SCENES, STILL
 from tests.video import clips, models
 
@@ -181,10 +183,62 @@ def test_serve_passes_options_on_and_merges_overrides():
     assert dry_run(model, "--per-request")[1]["salicache"] == {"per_request": True}
 
 
+def test_serve_adds_its_decoder_unless_another_is_chosen():
+    def media(*arguments):
+        words = dry_run("Qwen/Qwen3-VL-8B-Instruct", *arguments)[0]
+        return json.loads(words[words.index("--media-io-kwargs") + 1]) if "--media-io-kwargs" in words else None
+
+    ours = media("--decoder", "cpu", "--media-io-kwargs", '{"video": {"fps": 1}}')
+    assert ours == {"video": {"fps": 1, "video_backend": "salicache"}}
+    assert media("--media-io-kwargs", '{"video": {"backend": "pyav"}}') == {"video": {"backend": "pyav"}}
+    assert media("--decoder", "vllm") is None
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize("video", [STILL, SCENES, BUSY[:7]], ids=["still", "scenes", "busy"])
+def test_qwen_gets_the_tokens_and_positions_that_the_transformers_hook_gives_it(family, video):
+    model, inputs, seen = models.build(family)[0], models.inputs(family, ["<video>"], [video]), {}
+    language_model, adapter = model.model.language_model, adapter_for(model)
+    with (
+        salicache.pruning(model, keep=0.25),
+        language_model.register_forward_pre_hook(lambda _, args, kwargs: seen.update(kwargs), with_kwargs=True),
+        language_model.rotary_emb.register_forward_pre_hook(lambda _, args: seen.update(positions=args[1])),
+    ):
+        model(**inputs)
+    planned, placed = planned_qwen(family, inputs, Settings(None, adapter.geometry).budget)
+    shape = inputs.video_grid_thw[0].tolist()[1:]
+
+    def tower(patches):
+        return adapter._features(patches.flatten(0, 1), [len(patches), *shape])
+
+    options, hidden = salicache.Options(), adapter.geometry.hidden
+    tokens = vllm_positions.embed(planned, placed, tower, model.get_input_embeddings(), CPU, options, hidden)
+    torch.testing.assert_close(tokens[:, :32], seen["inputs_embeds"][0, 1:-1])
+    as_text = torch.arange(len(tokens) + 2).expand(3, -1)
+    positions = vllm_positions.with_videos(as_text, [(1, len(tokens), placed.span)])
+    positions[:, 1:-1] += vllm_positions.offsets_of([tokens.bfloat16()]).T
+    assert torch.equal(positions, seen["positions"][:, 0])
+
+
+def planned_qwen(family, inputs, budget):
+    geometry, (_, high, wide) = salicache.model_geometry(models.build(family)[0]), inputs.video_grid_thw[0].tolist()
+    step = 2 * float(inputs.get("second_per_grid_ts", [0])[0])
+    video = inputs.pixel_values_videos, Grid(high // 2, wide // 2), inputs.input_ids[0, 1:-1].tolist(), 3, step
+    return vllm_positions.plan(*video, geometry, budget, normalised=True, levels=None)
+
+
+@pytest.mark.parametrize("tokens", [30, 60, 150])
+def test_a_budget_in_bytes_counts_qwen3_s_labels(tokens):
+    geometry = salicache.model_geometry(models.build("qwen3_vl")[0])
+    budget = Settings({"kv_budget": tokens * geometry.kv_bytes_per_token}, geometry).budget
+    planned, placed = planned_qwen("qwen3_vl", models.inputs("qwen3_vl", ["<video>"], [BUSY]), budget)
+    assert tokens / 2 < planned.kept.sum() + placed.markers + 2 <= tokens
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "LLaVA-OneVision and LLaVA-NeXT-Video"),
+        ("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "LLaVA-OneVision, Qwen2.5-VL"),
         ("llava-hf/llava-onevision-qwen2-7b-ov-hf --keep 2", "keep is 2.0"),
         ("llava-hf/llava-onevision-qwen2-7b-ov-hf --kv-budget 1KB", "needs 114,688"),
         ("llava-hf/llava-onevision-qwen2-7b-ov-hf --hf-overrides [", "JSON object"),

@@ -160,7 +160,7 @@ load_general_plugins()
 print(sorted(name for name in sys.modules if name.startswith("salicache")))
 from vllm.model_executor.models import llava_onevision
 del llava_onevision.LlavaOnevisionForConditionalGeneration._process_video_pixels
-import salicache.adapters.vllm_model
+from salicache.adapters.vllm_model import SaliCacheLlavaOnevision
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
     assert "salicache.adapters.vllm_plugin" in result.stdout

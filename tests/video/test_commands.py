@@ -113,8 +113,10 @@ def test_ask_reads_the_cache_that_prune_predicts(run, clip, saved, family):
     asked, planned = run("ask", clip, "why?", *options, "--max-new-tokens", 3)[1], run("prune", clip, *options)[1]
     assert asked["answer"]
     assert (asked["tokens_before"], asked["tokens_after"]) == (planned["tokens_before"], planned["tokens_after"])
-    assert asked["kv_bytes_before"] - asked["kv_bytes_after"] == planned["kv_bytes_before"] - planned["kv_bytes_after"]
-    for question, message in (("what is <image>?", "holds <image>"), ("caf\udce9?", "UTF-8")):
+    saving, predicted = (each["kv_bytes_before"] - each["kv_bytes_after"] for each in (asked, planned))
+    assert saving == pytest.approx(predicted, abs=128 * (family == "smolvlm"))  # its label is a token shorter here
+    picture = models.build(family)[1].image_token
+    for question, message in ((f"what is {picture}?", f"holds {picture}"), ("caf\udce9?", "UTF-8")):
         status, _, error = run("ask", clip, question, *options)
         assert (status, message in error) == (2, True)
 
@@ -127,7 +129,9 @@ def test_ask_draws_the_tokens_that_the_model_got(run, clip, saved, family, tmp_p
     figures = run("ask", clip, "why?", *options, "--overlay", tmp_path / "kept.png")[1]
     assert (tmp_path / "kept.png").stat().st_size
     drawn = [int(text.split()[2]) if text.endswith("kept") else 0 for text in captions[:-1]]
-    assert drawn == figures["kept_per_frame"] and sum(drawn) == figures["tokens_after"]
+    span = salicache.model_geometry(saved[family]).frames_per_token
+    assert drawn == [sum(figures["kept_per_frame"][at : at + span]) for at in range(0, 3, span)]
+    assert sum(drawn) == figures["tokens_after"]
 
 
 def test_eval_compares_at_equal_tokens(run, clip, saved):
@@ -145,6 +149,56 @@ def test_eval_compares_at_equal_tokens(run, clip, saved):
     assert [whole[key] for key in ("top1_agreement", "mean_kl", "exact_match", "bleu", "rouge_l")] == pytest.approx(
         [1, 0, 1, 100, 1], abs=1e-4
     )
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "smolvlm"])
+def test_eval_scores_a_file_of_questions(run, clip, saved, family):
+    model, processor = models.build(family)
+    inputs = salicache.prepare_inputs(model, processor, salicache.read_video(clip, 8), "what is this?")
+    logits = model(**inputs).logits[0, -1]
+    best, worst = sorted(["why", "then"], key=lambda word: -logits[processor.tokenizer.encode(word)[0]])
+    asked = {"video": clip.name, "question": "what is this?", "choices": ["why", "then"], "kind": "easy"}
+    rows = [asked | {"answer": best}, {"video": clip.name, "question": "why?", "answer": 7}, asked | {"answer": worst}]
+    path = clip.with_name("questions.jsonl")
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    options = ["--questions", path, "--model", saved[family], "--dtype", "float32", "--max-new-tokens", 2]
+    figures = run("eval", *options, "--json")[1]
+    assert [row["replies"]["unpruned"] for row in figures["questions"][::2]] == [best, best]
+    assert figures["methods"]["unpruned"]["kinds"]["easy"]["accuracy"] == 0.5
+    assert len({figures["methods"][name]["visual_tokens"] for name in ("salicache", "evs", "random", "frames")}) == 1
+    assert "of unpruned" in run("eval", *options)[1]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no questions"),
+        ("[]", "not an object"),
+        ('\n{"video": "a.mp4"', "Line 2"),
+        ('{"video": "a.mp4", "question": "why?"}', '"answer" is missing'),
+        ('{"video": "a.mp4", "question": "why?", "answer": "x", "choices": ["y", "z"]}', "the right one among them"),
+        ('{"video": "gone.mp4", "question": "why?", "answer": "x"}', "gone.mp4"),
+    ],
+)
+def test_a_bad_file_of_questions_gets_one_message(run, tmp_path, text, message):
+    (tmp_path / "q.jsonl").write_text(text)
+    status, _, error = run("eval", "--questions", tmp_path / "q.jsonl")
+    assert (status, message in error) == (2, True), error
+
+
+def test_a_long_plan_drops_skipped_labels_and_says_that_it_passes_the_context(run, tmp_path):
+    path = clips.write(tmp_path / "a.mp4", [*clips.still(119), clips.texture(5)])
+    _, figures, error = run("prune", path, "--model", "smolvlm2-256m", "--frames", 120, "--json")
+    assert (figures["frames_encoded"], figures["marker_tokens"], figures["warnings"]) == (2, 26, ["past_context"])
+    assert "9,240 positions" in error
+
+
+def test_limits_ranges_and_fps(run, clip):
+    status, _, error = run("prune", clip, "--max-duration", 1)
+    assert (status, "raise --max-duration, or read a part with --start" in error) == (2, True)
+    figures = run("prune", clip, "--max-duration", 1, "--start", "0:01", "--end", 2, "--frames", 2, "--json")[1]
+    assert figures["timestamps_s"] == [1.2, 1.7]
+    assert "has its own clock" in run("prune", clip, "--fps", 2)[2]
 
 
 def test_evals_answers_are_those_of_generate(run, clip, saved):

@@ -13,10 +13,8 @@ from tests.video import clips, models
 def test_the_count_is_the_processors(family, width, height):
     geometry = salicache.model_geometry(models.build(family)[0])
     ids = models.inputs(family, ["<video>"], [clips.still(2, width=width, height=height)]).input_ids
-    assert (
-        int(((ids == 2) | (ids == 3)).sum())
-        == 2 * geometry.tokens_per_frame(width, height) + geometry.markers_per_video
-    )
+    newline = family == "llava_onevision"
+    assert ((ids == 2) | (ids == 3)).sum() == geometry.groups(2) * geometry.tokens_per_frame(width, height, 2) + newline
 
 
 @pytest.mark.parametrize("family", models.FAMILIES)
@@ -31,6 +29,22 @@ def test_known_models():
     assert (onevision.tokens_per_frame(640, 360), onevision.kv_bytes_per_token) == (196, 57_344)
     assert (llava.tokens_per_frame(336, 336), llava.tokens_per_frame(1280, 720)) == (1176, 1948)
     assert llava == salicache.model_geometry(tf.LlavaNextConfig())
+    qwen3, qwen2 = salicache.model_geometry("qwen3-vl-8b"), salicache.model_geometry("Qwen/Qwen2.5-VL-7B-Instruct")
+    assert (qwen3.kv_bytes_per_token, qwen2.kv_bytes_per_token) == (147_456, 57_344)
+    assert (qwen3.tokens_per_frame(1280, 720, 32), qwen2.tokens_per_frame(1280, 720, 32)) == (720, 1196)
+
+
+@given(width=st.integers(20, 4000), height=st.integers(21, 4000), frames=st.integers(2, 800))
+def test_qwen3_s_grid_follows_the_number_of_frames(width, height, frames):
+    geometry, videos = salicache.model_geometry("qwen3-vl-8b"), models.build("qwen3_vl")[1].video_processor
+    patches = videos.get_num_of_video_patches(frames, height, width, {})
+    assert geometry.groups(frames) * geometry.tokens_per_frame(width, height, frames) == patches // 4
+
+
+def test_a_folder_s_processor_sets_the_limits_on_pixels(tmp_path):
+    models.config("qwen2_5_vl").save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text('{"min_pixels": 3136, "max_pixels": 102400}')
+    assert salicache.model_geometry(tmp_path).tokens_per_frame(2000, 2000) == 100
 
 
 def test_an_unsupported_model_is_named(tmp_path):

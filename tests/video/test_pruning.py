@@ -1,15 +1,16 @@
-"""One matrix for all four families, through the stock `generate` and `forward`."""
+"""One matrix for every family, through the stock `generate` and `forward`."""
 
 import copy
 import inspect
 import threading
 
+import numpy as np
 import pytest
 import torch
 import transformers as tf
 
 import salicache
-from salicache.adapters import adapter_for
+from salicache.families import adapter_for
 from tests.video import clips, models
 
 pytestmark = [
@@ -22,6 +23,18 @@ CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 
 def one(family, video=None, prompt="User: <video> what is this?"):
     return models.build(family)[0], models.inputs(family, [prompt], [clips.busy() if video is None else video])
+
+
+def groups(family, frames):
+    return salicache.model_geometry(models.build(family)[0]).groups(frames)
+
+
+def original_positions(model, inputs):
+    """As `generate` takes them: with M-RoPE, the columns and then three axes."""
+    columns = torch.arange(inputs.input_ids.shape[1])[None]
+    if "video_grid_thw" not in inputs:
+        return columns
+    return torch.cat([columns[None], model.model.get_rope_index(**inputs)[0]])
 
 
 def cache_of(output):
@@ -76,27 +89,42 @@ def test_dropping_tokens_equals_masking_them_in_the_stock_model(family):
     (clip,), _ = adapter.find(inputs.input_ids.numpy(), 0, inputs)
     with salicache.pruning(model, keep=0.3, merge=False) as session:
         pruned = model.generate(**inputs, **GREEDY)
-    kept = salicache.select_tokens(adapter.encode(clip, range(8)), session.report.plans[0], merge=False).indices
+    kept = salicache.select_tokens(
+        adapter.encode(clip, range(groups(family, 8))), session.report.plans[0], merge=False
+    ).indices
     assert torch.equal(session.report.kept[0], kept)
     mask = inputs.attention_mask.clone()
     mask[0, clip.columns.ravel()] = 0
     mask[0, clip.columns.ravel()[kept]] = 1
-    positions = torch.arange(mask.shape[1])[None]
+    positions = original_positions(model, inputs)
     masked = model.generate(**{**inputs, "attention_mask": mask}, position_ids=positions, **GREEDY)
     torch.testing.assert_close(logits_of(pruned), logits_of(masked), **CLOSE)
     assert torch.equal(pruned.sequences, masked.sequences)
 
 
+def test_skipped_frames_cost_no_markers(family):
+    model, inputs = one(family, np.concatenate([clips.still(12), clips.busy(2, seed=1)]))
+    adapter = adapter_for(model)
+    (clip,), _ = adapter.find(inputs.input_ids.numpy(), 0, inputs)
+    with salicache.pruning(model, keep=0.25) as session:
+        held = cache_of(model(**inputs)).get_seq_length()
+    report, label = session.report, clip.columns[1, 0] - clip.columns[0, -1] - 1
+    skipped = len(clip.columns) - len(report.plans[0].encoded_frames)
+    assert skipped == groups(family, 12) - 1
+    unpruned_text = inputs.input_ids.shape[1] - report.tokens_before
+    assert unpruned_text - (held - report.tokens_after) == pytest.approx(skipped * label, abs=family == "qwen3_vl")
+
+
 def test_repeated_frames_skip_the_vision_tower(family):
     model, inputs = one(family, clips.still())
-    tower, seen = getattr(model.model, "vision_tower", None) or model.model.vision_model, []
+    tower, seen = adapter_for(model).tower, []
     hook = tower.register_forward_hook(lambda module, args, output: seen.append(len(output.last_hidden_state)))
     model(**inputs)
     with salicache.pruning(model, keep=0.25) as session:
         model.generate(**inputs, max_new_tokens=2)
     hook.remove()
-    assert seen == [seen[0], seen[0] // 8]
-    assert session.report.tokens_after == session.report.tokens_before // 8
+    assert seen == [seen[0], seen[0] // groups(family, 8)]
+    assert session.report.tokens_after == session.report.tokens_before // groups(family, 8)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -122,7 +150,7 @@ def test_several_videos_and_an_image(family):
         cache = cache_of(model(**inputs))
     report = session.report
     assert [(len(p.quotas), p.tokens_after) for p in report.plans] == [
-        (4, p.tokens_before // 4) for p in report.plans[:2]
+        (groups(family, 4), p.tokens_before // 4) for p in report.plans[:2]
     ]
     assert len(report.plans) == 2
     assert cache.get_seq_length() == inputs.input_ids.shape[1] - report.tokens_before + report.tokens_after
@@ -251,7 +279,8 @@ def test_attention_sees_no_gaps_in_positions_and_no_mask(family):
         model.generate(**inputs, max_new_tokens=2)
     hook.remove()
     assert len(calls) == 2
-    assert all(call["attention_mask"] is None and (call["position_ids"].diff() == 1).all() for call in calls)
+    assert all(call["attention_mask"] is None for call in calls)
+    assert all(call["position_ids"] is None or (call["position_ids"].diff() == 1).all() for call in calls)
 
 
 def test_eager_attention_agrees_with_sdpa(family):

@@ -1,9 +1,11 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 import salicache
-from salicache.stream import _Moment
+from salicache.moments import Moment
 from tests.video import clips, models
 
 
@@ -34,6 +36,8 @@ def test_a_stream_with_room_for_everything_answers_as_the_stock_model(family):
     for time_s, frame in zip(video.timestamps_s, video.frames, strict=True):
         stream.add(frame, time_s)
     stream.add(video.frames[-1], video.duration_s)
+    span = salicache.model_geometry(model).frames_per_token  # a moment's one frame fills a whole group
+    video = replace(video, frames=video.frames.repeat(span, 0), timestamps_s=np.repeat(video.timestamps_s, span))
     inputs = salicache.prepare_inputs(model, processor, video, "why?")
     stock = model.generate(**inputs, max_new_tokens=8)[0, inputs["input_ids"].shape[1] :]
     assert stream.ask("why?", max_new_tokens=8) == processor.decode(stock, skip_special_tokens=True).strip()
@@ -47,11 +51,32 @@ def test_old_content_is_thinned_and_not_forgotten():
     assert starts[1] - starts[0] > 10 * (starts[-1] - starts[-2])
 
 
+@pytest.mark.parametrize("moving", [False, True])
+def test_a_brief_event_keeps_a_moment_of_its_own_however_old(moving):
+    def scene(time_s):
+        frame = clips.texture(int(time_s) if moving else 3) // 4 + 60
+        frame[20:100, 125:155] = 255 * (time_s % 8 < 3)  # a busy doorway
+        return frame
+
+    stream = salicache.Stream(*models.build("llava_onevision"), token_budget=400, moments=12)
+    for time_s, frame in enumerate(clips.watched(range(240), (21, 64), (160, 120), scene)):
+        stream.add(frame, time_s)
+    starts = stream.timestamps_s
+    assert len(starts) == 12
+    assert all(start in starts and starts[starts.index(start) + 1] <= start + 2 + 4 * moving for start in (21, 64))
+
+
+def test_noise_and_a_clock_make_no_moments():
+    stream = salicache.Stream(*models.build("llava_onevision"), token_budget=400)
+    new = [time_s for time_s, frame in enumerate(clips.watched(range(90), [60])) if stream.add(frame, time_s)]
+    assert [time_s for time_s in new if time_s > 10] == [60, 62]  # it takes a few ticks to tell a clock
+
+
 def test_tokens_that_merge_again_and_again_do_not_grow():
     stream = salicache.Stream(*models.build("llava_onevision"), token_budget=1000)
     noise = torch.randn(600, 64, 128, generator=torch.Generator().manual_seed(0))
     for second, features in enumerate(noise):
-        stream._remember(_Moment(second, torch.arange(64), features, torch.ones(64)))
+        stream._remember(Moment(second, np.zeros((3, 32, 32)), torch.arange(64), features, torch.ones(64)))
     longest = max(moment.features.norm(dim=-1).max() for moment in stream._moments)
     assert longest < 1.5 * noise.norm(dim=-1).max()
 

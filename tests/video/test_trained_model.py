@@ -6,7 +6,8 @@ import pytest
 
 import salicache
 from salicache.cli.common import DEFAULT_MODEL
-from salicache.evaluation import Comparison, methods
+from salicache.evaluation.comparison import Comparison
+from salicache.evaluation.methods import methods
 from salicache.evaluation.scores import score_clip
 from salicache.loading import load_model
 

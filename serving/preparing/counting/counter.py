@@ -28,9 +28,9 @@ class Count(NamedTuple):
 class PricedPart(dict[str, Any]):
     """A part of a message's content, such as a video, whose tokens and further joules have been worked out."""
 
-    def __init__(self, part: Json, tokens: int, joules: float) -> None:
+    def __init__(self, part: Json, tokens: int, joules: float, wait_s: float = 0.0) -> None:
         super().__init__(part)
-        self.tokens, self.joules = tokens, joules
+        self.tokens, self.joules, self.wait_s = tokens, joules, wait_s
 
 
 class Counter:
@@ -224,6 +224,11 @@ def media_parts(messages: list[Json]) -> list[Any]:
 
 def extra_joules(messages: list[Json]) -> float:
     return sum([part.joules for part in media_parts(messages) if isinstance(part, PricedPart)])
+
+
+def media_wait_s(messages: list[Json]) -> float:
+    """How long the engine reads the media before its GPU can start."""
+    return sum([part.wait_s for part in media_parts(messages) if isinstance(part, PricedPart)])
 
 
 def _for_template(message: Json, template: ChatTemplate) -> Json:

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import salicache
+from salicache.families import FAMILIES
 from serving.config import VideoSettings
+from serving.policy.limits import UNBOUNDED
 
-# Of one pass through the vision tower and projector: twice the weights for each patch, and attention.
-TOWER_FLOPS = {"llava_onevision": 667e9, "llava_next_video": 371e9, "llava_next": 389e9, "smolvlm": 215e9}
 # Of OneVision's tower in vLLM on an H200 (measurements/video/vllm_plugin_h200.json, `varied/tower`). A language model's
 # prefill takes 1.14e-12 there, which is too little for a tower: its matrices are narrow, and its steps unfused.
 JOULES_PER_FLOP = 1.65e-12
+# An engine's front end reads a video before the GPU can start on it.
+WAIT_S_PER_FRAME, WAIT_S_PER_DECODED_PIXEL = 4e-3, 0.8e-9
 _LEAST_FRAME_TOKENS = 16  # with the plugin, a budget that would leave a frame less than this samples fewer frames
 
 
@@ -22,12 +24,15 @@ class Clip:
     timestamps_s: list[float]
     width: int
     height: int
+    """Of what the engine is sent."""
     fresh: list[int]
     """The frames that do not repeat the last such frame."""
     pictures: list[str | None]
     """Each frame that may be sent, as JPEG in base64."""
     original: str
     """The file in base64, if that is what will be sent."""
+    decoded_pixels: int = 0
+    """What a decoder has to work through to reach the sampled frames."""
 
 
 class Cut(NamedTuple):
@@ -50,53 +55,92 @@ class Costs:
         return self.settings.pruning == "plugin"
 
     @property
+    def sends_file(self) -> bool:
+        """Otherwise the gateway sends the frames that it chose."""
+        return self.plugin and self.settings.sample == "even"
+
+    @property
     def as_images(self) -> bool:
-        default = "images" if self.geometry.family == "llava_next" else "video"
+        default = "images" if FAMILIES[self.geometry.family].adapter.frames_are_images else "video"
         return not self.plugin and (self.settings.send_as or default) == "images"
 
     @property
     def keep(self) -> float:
         return self.settings.keep or (salicache.PRESETS["default"].keep if self.plugin else 1.0)
 
-    def frame_tokens(self, clip: Clip) -> int:
-        return self.settings.frame_tokens or self.geometry.tokens_per_frame(clip.width, clip.height)
+    @property
+    def span(self) -> int:
+        """The frames that share their tokens: a group."""
+        return 1 if self.as_images or self.settings.frame_tokens else self.geometry.frames_per_token
 
     def whole(self, clip: Clip) -> int:
-        return len(clip.timestamps_s) * self.frame_tokens(clip)
+        return self._groups(len(clip.timestamps_s)) * self._group_tokens(clip, UNBOUNDED)
 
-    def markers(self, cut: Cut) -> int:
-        """The tokens that come with a video and are not visual."""
-        return len(cut.frames) if self.as_images else self.geometry.marker_tokens(len(cut.frames))
+    def markers(self, clip: Clip, cut: Cut) -> int:
+        """The most tokens that come with a video and are not visual."""
+        if self.as_images:
+            return len(cut.frames)
+        frames = self._taken(clip, cut.budget) if self.sends_file else len(cut.frames)
+        groups, last_s = self.geometry.groups(frames), clip.timestamps_s[-1] + 1 if self.sends_file else frames
+        return self.geometry.marker_tokens(groups, [last_s] * groups)
 
-    def joules(self, clip: Clip, frames: int) -> float:
+    def joules(self, clip: Clip, cut: Cut) -> float:
         """The vision tower's."""
         if self.settings.frame_joules is not None:
-            return frames * self.settings.frame_joules
-        tiled = self.geometry.tilings or (self.as_images and self.geometry.family == "llava_onevision")
-        pass_tokens = self.geometry.side**2 if self.geometry.tilings else 729
-        passes = math.ceil(self.frame_tokens(clip) / pass_tokens - 0.1) if tiled else 1
-        return frames * max(1, passes) * TOWER_FLOPS[self.geometry.family] * JOULES_PER_FLOP
+            return len(cut.frames) * self.settings.frame_joules
+        own = self.geometry.tokens_per_frame(clip.width, clip.height, self._taken(clip, cut.budget))
+        passes = len(cut.frames) if self.as_images else self.geometry.groups(len(cut.frames))
+        tokens = self._group_tokens(clip, cut.budget) if self.as_images else own
+        return passes * self.geometry.tower_flops(tokens) * JOULES_PER_FLOP
+
+    def wait_s(self, clip: Clip, cut: Cut) -> float:
+        if self.sends_file:
+            return self._taken(clip, cut.budget) * WAIT_S_PER_FRAME + clip.decoded_pixels * WAIT_S_PER_DECODED_PIXEL
+        return len(cut.frames) * (WAIT_S_PER_FRAME + clip.width * clip.height * WAIT_S_PER_DECODED_PIXEL)
 
     def sampled(self, budget: int) -> int:
         """The frames that an engine with the plugin is told to sample."""
-        return min(self.settings.frames, max(1, budget // _LEAST_FRAME_TOKENS))
+        return min(self._groups(self.settings.frames), max(1, budget // _LEAST_FRAME_TOKENS)) * self.span
 
     def ceiling(self, clip: Clip, budget: int) -> int:
         """The most that the plugin can keep of a video, whatever it finds in it."""
-        frames = min(len(clip.timestamps_s), self.sampled(budget))
-        return min(budget, max(1, math.floor(frames * self.frame_tokens(clip) * self.keep + 1e-6)))
+        if not self.sends_file:
+            return min(budget, self._groups(len(self.cut(clip, budget).frames)) * self._group_tokens(clip, budget))
+        return self._share(clip, budget)
 
     def cut(self, clip: Clip, budget: int) -> Cut:
         """The video within a budget, or at its smallest if the budget is less than that."""
-        each, whole = self.frame_tokens(clip), self.whole(clip)
+        whole, span = self.whole(clip), self.span
         if self.settings.keep == 1 and budget >= whole:
-            return Cut(whole, list(range(len(clip.timestamps_s))), budget)
+            return Cut(whole, self._filled(list(range(len(clip.timestamps_s)))), budget)
         if not self.plugin:
-            frames = _spread(clip.fresh, max(1, min(budget, math.floor(whole * self.keep + 1e-6)) // each))
-            return Cut(len(frames) * each, frames, budget)
+            each = self._group_tokens(clip, budget)
+            frames = _spread(clip.fresh, max(1, min(budget, math.floor(whole * self.keep + 1e-6)) // each) * span)
+            return Cut(self._groups(len(frames)) * each, self._filled(frames), budget)
         budget = max(budget, _LEAST_FRAME_TOKENS)
-        tokens = min(self.ceiling(clip, budget), len(clip.fresh) * each)
-        return Cut(tokens, _spread(clip.fresh, min(tokens, self.sampled(budget))), budget)
+        fresh = clip.fresh
+        if self.sends_file:  # the engine's groups are of neighbouring frames
+            fresh = [group * span + at for group in sorted({frame // span for frame in fresh}) for at in range(span)]
+        tokens = min(self._share(clip, budget), self._groups(len(fresh)) * self._group_tokens(clip, budget))
+        return Cut(tokens, self._filled(_spread(fresh, min(tokens * span, self.sampled(budget)))), budget)
+
+    def _groups(self, frames: int) -> int:
+        return -(-frames // self.span)
+
+    def _filled(self, frames: list[int]) -> list[int]:
+        return frames + frames[-1:] * (-len(frames) % self.span)
+
+    def _taken(self, clip: Clip, budget: int) -> int:
+        """The frames that the engine sizes its grid for."""
+        return min(len(clip.timestamps_s), self.sampled(budget if self.sends_file else UNBOUNDED))
+
+    def _group_tokens(self, clip: Clip, budget: int) -> int:
+        own = self.geometry.tokens_per_frame(clip.width, clip.height, self._taken(clip, budget))
+        return self.settings.frame_tokens or own
+
+    def _share(self, clip: Clip, budget: int) -> int:
+        tokens = self._groups(self._taken(clip, budget)) * self._group_tokens(clip, budget)
+        return min(budget, max(1, math.floor(tokens * self.keep + 1e-6)))
 
 
 def _spread(frames: list[int], count: int) -> list[int]:

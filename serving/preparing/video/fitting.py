@@ -16,8 +16,10 @@ from serving.preparing.video.costs import Clip, Costs, Cut
 class VideoPart(PricedPart):
     """Stands for one video while its request is planned."""
 
-    def __init__(self, clip: Clip, cut: Cut | None = None, tokens: int = 0, joules: float = 0.0) -> None:
-        super().__init__({"type": "video_url"}, tokens, joules)
+    def __init__(
+        self, clip: Clip, cut: Cut | None = None, tokens: int = 0, joules: float = 0.0, wait_s: float = 0.0
+    ) -> None:
+        super().__init__({"type": "video_url"}, tokens, joules, wait_s)
         self.clip, self.cut = clip, cut or Cut(0, [])
 
 
@@ -36,7 +38,7 @@ def with_parts(messages: list[Json], parts: Callable[[VideoPart], list[Any]]) ->
 
 def captions(clip: Clip, cut: Cut, costs: Costs) -> list[str]:
     """What tells the model the times of the frames that the gateway sends: one text a video, or one an image."""
-    if costs.plugin:
+    if costs.sends_file:
         return []
     times = [f"{clip.timestamps_s[frame]:.2f}".rstrip("0").rstrip(".") for frame in cut.frames]
     if costs.as_images:
@@ -107,7 +109,8 @@ class _Fitter:
             if at_worst and costs.plugin:
                 cut = cut._replace(tokens=min(shared, costs.ceiling(clip, cut.budget)))
             texts = sum(self._planner.counter.text(text) + 1 for text in captions(clip, cut, costs))
-            return [VideoPart(clip, cut, cut.tokens + costs.markers(cut) + texts, costs.joules(clip, len(cut.frames)))]
+            tokens = cut.tokens + costs.markers(clip, cut) + texts
+            return [VideoPart(clip, cut, tokens, costs.joules(clip, cut), costs.wait_s(clip, cut))]
 
         return with_parts(messages, part)
 

@@ -2,12 +2,13 @@
 
 import asyncio
 import importlib.util
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 
 import salicache
+from salicache.families import FAMILIES, served_geometry
 from serving.api.dialects import CHAT, Json
 from serving.config import VideoSettings
 from serving.errors import ApiError, busy
@@ -22,17 +23,11 @@ from serving.preparing.video.sources import bad_video, load_base64
 from sweetspot import InputError
 
 _ASSUMED_MODEL = "llava-onevision-7b"
-_KNOWN = (
-    (r"onevision.*0\.5b", "llava-onevision-0.5b"),
-    (r"llava-onevision-(qwen2-)?7b", "llava-onevision-7b"),
-    (r"llava-next-video-7b", "llava-next-video-7b"),
-    (r"llava-v?1\.6-vicuna-7b", "llava-1.6-vicuna-7b"),
-    (r"llava-v?1\.6-mistral-7b", "llava-1.6-mistral-7b"),
-    (r"smolvlm2-256m", "smolvlm2-256m"),
-)
 _NO_DECODER = 'Video needs PyAV and OpenCV. In the SweetSpot checkout, run: pip install ".[decode]"'
 _ENGINE_FIELDS = ("mm_processor_kwargs", "media_io_kwargs")
 _MOST_FILE_FRAMES = 1_000_000
+_SPARSE_S = 10  # between even samples, as for `read_video`
+_LARGEST = (3840, 2160)
 _PLANNING_SIDE = 384  # of frames that are only compared, never sent
 
 
@@ -98,16 +93,24 @@ class Videos:
             "max_decoded_bytes": settings.max_memory_bytes // 2,
             "timeout_s": None,
         }
+        is_native, side = bool(FAMILIES[costs.geometry.family].with_processor), costs.geometry.image_size
+        side = (
+            max(costs.geometry.input_size(*_LARGEST, settings.frames))
+            if is_native
+            else side * (3 if costs.as_images else 2)
+        )
         job = {
             "do": "inspect",
             "video": video,
             "frames": settings.frames,
             "limits": limits,
-            "side": _PLANNING_SIDE if costs.plugin else costs.geometry.image_size * (3 if costs.as_images else 2),
-            "centre_crop": costs.geometry.centre_crop,
-            "pictures": "none" if costs.plugin else "all" if settings.keep == 1 else "fresh",
+            "sample": settings.sample,
+            "side": _PLANNING_SIDE if costs.sends_file else side,
+            "geometry": asdict(costs.geometry),
+            "fit": is_native and not costs.as_images,
+            "pictures": "none" if costs.sends_file else "all" if settings.keep == 1 else "fresh",
         }
-        return Clip(**await self._decoders.run(job), original=video if costs.plugin else "")
+        return Clip(**await self._decoders.run(job), original=video if costs.sends_file else "")
 
     async def _write(self, plan: Plan) -> None:
         costs, messages = self._costs, plan.changes["messages"]
@@ -116,25 +119,34 @@ class Videos:
         plan.changes["messages"] = with_parts(messages, lambda video: parts[id(video)])
         if costs.plugin and videos:
             most = max(video.cut.tokens for video in videos)
-            plan.changes["mm_processor_kwargs"] = {"salicache": {"keep": costs.keep, "max_tokens": most}}
-            plan.changes["media_io_kwargs"] = {"video": {"num_frames": costs.sampled(videos[0].cut.budget)}}
+            # Frames that the gateway chose are fewer than those that `keep` is a share of.
+            keep, frames = costs.keep if costs.sends_file else 1.0, costs.sampled(videos[0].cut.budget)
+            plan.changes["mm_processor_kwargs"] = {"salicache": {"keep": keep, "max_tokens": most}}
+            in_vllm = FAMILIES[costs.geometry.family].vllm
+            plan.changes["media_io_kwargs"] = {"video": dict.fromkeys(in_vllm.frame_counts if in_vllm else (), frames)}
         plan.warnings += self._warnings
+        if self._settings.sample == "even" and any(_is_sparse(video.clip, self._settings.frames) for video in videos):
+            plan.warnings.append("video_samples_sparse")
 
     async def _parts(self, video: VideoPart) -> list[Json]:
         """They keep their price, since the input is counted once more for a key with a budget."""
         clip, costs = video.clip, self._costs
-        pictures = [clip.pictures[frame] for frame in video.cut.frames]
+        pictures = [] if costs.sends_file else [clip.pictures[frame] for frame in video.cut.frames]
         texts = [{"type": "text", "text": text} for text in captions(clip, video.cut, costs)]
         if costs.as_images:
             images = [{"type": "image_url", "image_url": {"url": f"data:image/jpeg;base64,{p}"}} for p in pictures]
-            priced = [PricedPart(image, costs.frame_tokens(clip) + 1, 0.0) for image in images]
+            priced = [PricedPart(image, video.cut.tokens // len(pictures) + 1, 0.0) for image in images]
             return [part for pair in zip(texts, priced, strict=True) for part in pair]
         file = clip.original
-        if not costs.plugin:
+        if not costs.sends_file:
             job = {"do": "pack", "pictures": pictures, "width": clip.width, "height": clip.height}
             file = (await self._decoders.run(job))["video"]
         part = {"type": "video_url", "video_url": {"url": f"data:video/mp4;base64,{file}"}}
-        return [PricedPart(part, video.cut.tokens + costs.markers(video.cut), 0.0), *texts]
+        return [PricedPart(part, video.cut.tokens + costs.markers(clip, video.cut), 0.0), *texts]
+
+
+def _is_sparse(clip: Clip, frames: int) -> bool:
+    return len(clip.timestamps_s) == frames and clip.timestamps_s[-1] > _SPARSE_S * frames
 
 
 @contextmanager
@@ -158,16 +170,16 @@ def _geometry(name: str | None, served: Json) -> salicache.Geometry | None:
             with suppress(salicache.InputError, OSError):
                 if source.startswith("/"):
                     return salicache.model_geometry(Path(source, "config.json"))
-            if known := next((name for pattern, name in _KNOWN if re.search(pattern, source, re.IGNORECASE)), None):
-                return salicache.model_geometry(known)
+            if known := served_geometry(source):
+                return known
     return None
 
 
 def _check(costs: Costs) -> None:
     settings, family = costs.settings, costs.geometry.family
-    if costs.plugin and family not in ("llava_onevision", "llava_next_video"):
+    if costs.plugin and FAMILIES[family].vllm is None:
         raise InputError(f"video.pruning is plugin, which does not run {family} models; use frames.")
     if costs.plugin and (settings.send_as or settings.frame_tokens):
         raise InputError("video.send_as and video.frame_tokens have no use with `pruning: plugin`; remove them.")
-    if costs.as_images and family != "llava_next" and settings.frame_tokens is None:
+    if costs.as_images and not FAMILIES[family].adapter.frames_are_images and settings.frame_tokens is None:
         raise InputError("video.send_as is images; set video.frame_tokens to what one image costs in your engine.")

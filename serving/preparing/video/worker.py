@@ -10,6 +10,7 @@ import os
 import resource
 import signal
 import sys
+import warnings
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -19,6 +20,11 @@ import cv2
 import orjson
 
 import salicache
+from salicache.families import FAMILIES
+from salicache.planning import filter_frames
+from salicache.signals import measure
+from salicache.video import SparseSamplesWarning
+from salicache.video.types import resized
 
 _JPEG = (cv2.IMWRITE_JPEG_QUALITY, 92)
 
@@ -30,18 +36,22 @@ def inspect(job: dict[str, Any]) -> dict[str, Any]:
     except ValueError:
         raise salicache.VideoError("The video is not valid base64; encode the file with no line breaks.") from None
     limits = salicache.Limits(**job["limits"])
-    video = salicache.read_video(data, job["frames"], limits=limits, max_side=job["side"], decoder="cpu")
-    geometry = replace(salicache.model_geometry("llava-onevision-7b"), centre_crop=job["centre_crop"])
-    everything = range(len(video.frames))
-    fresh = salicache.plan_video(video.frames, geometry, keep=0.999).encoded_frames
+    reading = {"max_side": job["side"], "sample": job["sample"], "decoder": "cpu"}
+    video = salicache.read_video(data, job["frames"], limits=limits, **reading)
+    geometry = replace(FAMILIES[job["geometry"]["family"]].known[0].geometry, **job["geometry"])
+    everything, (height, width) = range(len(video.frames)), video.frames.shape[1:3]
+    fresh = filter_frames(measure(video.frames, geometry, ()), salicache.Options().skip_threshold)[0]
     wanted = {"none": (), "fresh": fresh, "all": everything}[job["pictures"]]
-    height, width = video.frames.shape[1:3]
+    size = (width, height) if wanted else (video.width, video.height)
+    fitted = geometry.input_size(size[0], size[1], len(everything))  # which also refuses a shape that the model would
+    size = fitted if wanted and job["fit"] else size
     return {
         "timestamps_s": video.timestamps_s,
-        "width": width,
-        "height": height,
+        "width": size[0],
+        "height": size[1],
         "fresh": fresh,
-        "pictures": [_jpeg(video.frames[frame]) if frame in wanted else None for frame in everything],
+        "pictures": [_jpeg(resized(video.frames[frame], size)) if frame in wanted else None for frame in everything],
+        "decoded_pixels": video.packets * video.width * video.height,
     }
 
 
@@ -67,6 +77,7 @@ def _jpeg(frame: Any) -> str:
 def main(memory_bytes: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the gateway finishes its requests first
     os.nice(5)
+    warnings.simplefilter("ignore", SparseSamplesWarning)  # the gateway warns in its answer
     cv2.setNumThreads(1)
     for kind, most in ((resource.RLIMIT_DATA, memory_bytes), (resource.RLIMIT_CORE, 0)):
         hard = resource.getrlimit(kind)[1]

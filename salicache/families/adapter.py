@@ -1,17 +1,20 @@
-"""What an adapter provides: where a prompt's videos are, and their features."""
+"""What an adapter provides: where a prompt's videos are, and their features. torch is imported only on use."""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from salicache.errors import InputError
 from salicache.geometry import Geometry, Grid
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Ids = NDArray[np.int64]
 
@@ -22,7 +25,7 @@ class Clip:
 
     row: int
     columns: Ids  # (frames, tokens a frame): where its placeholders are
-    pixels: Tensor  # (frames, 3, h, w): the model's view of each whole frame
+    pixels: Tensor  # (frames × frames a token, 3, h, w): the model's view of each whole frame
     grids: tuple[Grid, ...]
     extra: Mapping[str, Any] = field(default_factory=dict)  # what else `encode` needs
 
@@ -42,6 +45,7 @@ class Adapter(ABC):
     media_keys: tuple[str, ...]  # the processor's outputs that carry pictures
     option_keys: tuple[str, ...] = ("vision_feature_layer", "vision_feature_select_strategy")
     frames_are_images = False
+    has_position_axes = False  # M-RoPE: time, row and column
 
     def __init__(self, model: Any, geometry: Geometry) -> None:
         self.model = model
@@ -53,9 +57,30 @@ class Adapter(ABC):
         return self.base.language_model
 
     @property
-    def layout_only_options(self) -> dict[str, Any]:
-        """What makes the processor quicker when its pixels will not be used."""
-        return {}
+    def tower(self) -> Any:
+        return self.base.vision_tower
+
+    @property
+    def visual_token_ids(self) -> list[int]:
+        names = ("image_token_id", "video_token_id")
+        return [token for name in names if (token := getattr(self.model.config, name, None)) is not None]
+
+    def stand_in(self, width: int, height: int, grids: Sequence[Grid]) -> tuple[tuple[int, int], dict[str, Any]]:
+        """The least size of frame, and the processor's options, that lay a prompt out as such frames do."""
+        return ((width, height) if self.frames_are_images else (8, 8)), {}
+
+    def embed(self, ids: Tensor) -> Tensor:
+        """As wide as the features that `encode` gives."""
+        embeddings: Tensor = self.model.get_input_embeddings()(ids)
+        return embeddings
+
+    def split(self, embeddings: Tensor, ids: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        """The language model's `inputs_embeds`, and its further arguments."""
+        return embeddings, {}
+
+    def positions(self, ids: Ids, start: int, attended: NDArray[np.bool_], inputs: Mapping[str, Any]) -> Tensor:
+        """With `has_position_axes`: (axes, batch, length) of the columns from `start` on, counted from 0 there."""
+        raise NotImplementedError
 
     @abstractmethod
     def find(self, ids: Ids, start: int, inputs: Mapping[str, Any]) -> tuple[list[Clip], list[Fixed]]:
@@ -64,6 +89,10 @@ class Adapter(ABC):
     @abstractmethod
     def encode(self, clip: Clip, frames: Sequence[int]) -> Tensor:
         """(frames, tokens a frame, hidden) from the vision tower."""
+
+    def encode_changes(self, clip: Clip, frames: Sequence[int], thumbnails: NDArray[np.float32]) -> Tensor:
+        """The same, from only the patches that changed; see `salicache.partial_tower`."""
+        raise InputError("partial_tower works with LLaVA-OneVision and SmolVLM2 only; leave it off for this model.")
 
     def _options(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         return {key: inputs[key] for key in self.option_keys if inputs.get(key) is not None}
@@ -79,19 +108,24 @@ class Adapter(ABC):
         features = flat(self.base.get_image_features(pixels, sizes, return_dict=True, **self._options(inputs), **more))
         rows, columns = placeholders(ids, start, self.model.config.image_token_id, len(features))
         new = columns >= start
-        return [Fixed(rows[new], columns[new], features[torch.from_numpy(new)])]
+        return [Fixed(rows[new], columns[new], features[np.flatnonzero(new).tolist()])]
 
 
 def take(tensor: Tensor, indices: Sequence[int]) -> Tensor:
+    import torch
+
     return tensor if len(indices) == len(tensor) else torch.stack([tensor[index] for index in indices])
 
 
 def flat(output: Any) -> Tensor:
     """(tokens, hidden) from a feature method, whose nesting differs between transformers releases."""
-    pooled = output.pooler_output
-    if isinstance(pooled, Tensor):
-        return pooled.flatten(0, -2)
-    return torch.cat([part.flatten(0, -2) for part in pooled])
+    return joined(output.pooler_output)
+
+
+def joined(parts: Tensor | Sequence[Tensor]) -> Tensor:
+    import torch
+
+    return parts.flatten(0, -2) if isinstance(parts, torch.Tensor) else torch.cat([p.flatten(0, -2) for p in parts])
 
 
 def placeholders(ids: Ids, start: int, token: int, count: int) -> tuple[Ids, Ids]:

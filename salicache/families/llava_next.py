@@ -1,15 +1,41 @@
 """LLaVA 1.6 has no video input: neighbouring images of one size are the frames of a video."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch import Tensor
 
-from salicache.adapters.base import Adapter, Clip, Fixed, Ids, flat, placeholders
 from salicache.errors import InputError
+from salicache.families.adapter import Adapter, Clip, Fixed, Ids, flat, placeholders
+from salicache.families.family import CLIP_PIXELS, Family, Known, square_shape
+from salicache.geometry import Geometry, Grid
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _LONGEST_LABEL = 16  # tokens between two frames of a video, as in "Frame at 00:12:"
+_TILINGS = ((336, 672), (672, 336), (672, 672), (1008, 336), (336, 1008))
+
+
+class Tiled(Geometry):
+    """The whole frame, and then its tiles on the canvas that suits it best."""
+
+    def grids(self, width: int, height: int, frames: int = 1) -> tuple[Grid, ...]:
+        def merit(canvas: tuple[int, int]) -> tuple[int, int]:
+            scale = min(canvas[1] / width, canvas[0] / height)
+            useful = min(int(width * scale) * int(height * scale), width * height)
+            return useful, useful - canvas[0] * canvas[1]
+
+        rows, columns = (edge // self.image_size * self.side for edge in max(self.tilings, key=merit))
+        # The model cuts the letterbox off again, in whole rows or columns and equally from both sides.
+        if width / height > columns / rows:
+            rows -= (rows - int(round(height * columns / width, 7))) // 2 * 2
+        else:
+            columns -= (columns - int(round(width * rows / height, 7))) // 2 * 2
+        return Grid(self.side, self.side), Grid(rows, columns, newline=True)
 
 
 class Next(Adapter):
@@ -55,4 +81,23 @@ class Next(Adapter):
         return flat(output).reshape(len(frames), clip.columns.shape[1], -1)
 
 
-ADAPTER = Next
+def _geometry(config: Mapping[str, Any]) -> Geometry:
+    tilings = tuple((int(height), int(width)) for height, width in config.get("image_grid_pinpoints") or _TILINGS)
+    shape = square_shape(config, lambda patches: patches)
+    return replace(_VICUNA, tilings=tilings, pass_tokens=shape["side"] ** 2, **shape)
+
+
+_VICUNA = Tiled(
+    "llava_next", 336, 24, 32, 32, 128, tilings=_TILINGS, context=4096, pass_flops=389e9, pass_tokens=576, **CLIP_PIXELS
+)
+_MISTRAL = replace(_VICUNA, kv_heads=8, context=32768)
+FAMILY = Family(
+    "llava_next",
+    "LLaVA 1.6",
+    _geometry,
+    Next,
+    (
+        Known("llava-1.6-vicuna-7b", "llava-hf/llava-v1.6-vicuna-7b-hf", r"llava-v?1\.6-vicuna-7b", _VICUNA),
+        Known("llava-1.6-mistral-7b", "llava-hf/llava-v1.6-mistral-7b-hf", r"llava-v?1\.6-mistral-7b", _MISTRAL),
+    ),
+)

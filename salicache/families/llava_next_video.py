@@ -1,12 +1,17 @@
 """LLaVA-NeXT-Video: a video is one run of placeholders."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from salicache.families.adapter import Adapter, Clip, Fixed, Ids, flat, placeholders
+from salicache.families.family import CLIP_PIXELS, Family, InVllm, Known, square_shape
+from salicache.geometry import Geometry
 
-from salicache.adapters.base import Adapter, Clip, Fixed, Ids, flat, placeholders
-from salicache.tensors import ResizingChannelsLast
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class NextVideo(Adapter):
@@ -16,6 +21,8 @@ class NextVideo(Adapter):
         return self._videos(ids, start, inputs), self._images(ids, start, inputs)
 
     def encode(self, clip: Clip, frames: Sequence[int]) -> Tensor:
+        from salicache.tensors import ResizingChannelsLast
+
         pixels = self._to_tower(clip.pixels, frames)[None]
         with ResizingChannelsLast():
             features = flat(self.base.get_video_features(pixels, return_dict=True, **clip.extra))
@@ -38,4 +45,18 @@ class NextVideo(Adapter):
         return clips
 
 
-ADAPTER = NextVideo
+def _geometry(config: Mapping[str, Any]) -> Geometry:
+    return replace(_7B, **square_shape(config, lambda patches: patches // config.get("spatial_pool_stride", 2)))
+
+
+_7B = Geometry(
+    "llava_next_video", 336, 12, 32, 32, 128, True, context=10240, pass_flops=371e9, pass_tokens=576, **CLIP_PIXELS
+)
+FAMILY = Family(
+    "llava_next_video",
+    "LLaVA-NeXT-Video",
+    _geometry,
+    NextVideo,
+    (Known("llava-next-video-7b", "llava-hf/LLaVA-NeXT-Video-7B-hf", "llava-next-video-7b", _7B),),
+    InVllm("LlavaNextVideo", "SaliCacheLlavaNextVideo"),
+)

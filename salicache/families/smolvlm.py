@@ -1,13 +1,21 @@
 """SmolVLM2: each frame is a run of image placeholders, after a timestamp in plain text."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch import Tensor
+from numpy.typing import NDArray
 
-from salicache.adapters.base import Adapter, Clip, Fixed, Ids, flat, placeholders, take
 from salicache.errors import InputError
+from salicache.families.adapter import Adapter, Clip, Fixed, Ids, flat, placeholders, take
+from salicache.families.family import Family, Known, square_shape
+from salicache.geometry import Geometry, Grid
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _LONGEST_LABEL = 28  # tokens between two frames of a video; a new video opens with a longer sentence
 
@@ -21,8 +29,11 @@ class SmolVLM(Adapter):
         return self.base.text_model
 
     @property
-    def layout_only_options(self) -> dict[str, Any]:
-        return {"size": {"longest_edge": self.geometry.image_size}}
+    def tower(self) -> Any:
+        return self.base.vision_model
+
+    def stand_in(self, width: int, height: int, grids: Sequence[Grid]) -> tuple[tuple[int, int], dict[str, Any]]:
+        return (8, 8), {"size": {"longest_edge": self.geometry.image_size}}
 
     def find(self, ids: Ids, start: int, inputs: Mapping[str, Any]) -> tuple[list[Clip], list[Fixed]]:
         if inputs.get("pixel_values") is None:
@@ -64,6 +75,19 @@ class SmolVLM(Adapter):
         output = self.base.get_image_features(pixels[None], masks, return_dict=True)
         return flat(output).reshape(len(frames), clip.columns.shape[1], -1)
 
+    def encode_changes(self, clip: Clip, frames: Sequence[int], thumbnails: NDArray[np.float32]) -> Tensor:
+        from salicache import partial_tower
+
+        if clip.extra["masks"] is not None and not clip.extra["masks"].all():
+            return self.encode(clip, frames)
+        pixels, tower = self._to_tower(clip.pixels, frames), self.tower
+        everywhere = pixels.new_ones((len(pixels), *(edge // tower.patch_size for edge in pixels.shape[2:]))).bool()
+        patches = tower.embeddings(pixel_values=pixels, patch_attention_mask=everywhere)
+        features: Tensor = self.base.connector(
+            partial_tower.run(tower.encoder.layers, patches, thumbnails, tower.post_layernorm)
+        )
+        return features
+
 
 def _frames(ids: Ids, starts: Ids) -> Any:
     """Which runs of one prompt are video frames rather than tiles of an image, without a tokenizer.
@@ -78,4 +102,28 @@ def _frames(ids: Ids, starts: Ids) -> Any:
     return np.full(len(starts), len(starts) > 1 and len(set(ids[starts - 1])) == 1)
 
 
-ADAPTER = SmolVLM
+def _geometry(config: Mapping[str, Any]) -> Geometry:
+    shape = square_shape(config, lambda patches: patches // config.get("scale_factor", 2))
+    return replace(_256M, pass_tokens=shape["side"] ** 2, **shape)
+
+
+_256M = Geometry(
+    "smolvlm",
+    512,
+    8,
+    30,
+    3,
+    64,
+    markers_per_frame=13,
+    row_end_weight=1.8,
+    context=8192,
+    pass_flops=215e9,
+    pass_tokens=64,
+)
+FAMILY = Family(
+    "smolvlm",
+    "SmolVLM2",
+    _geometry,
+    SmolVLM,
+    (Known("smolvlm2-256m", "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "smolvlm2-256m", _256M),),
+)

@@ -1,0 +1,75 @@
+"""Video back ends for vLLM that take the frames it would take, with salicache's decoder, limits and refusals."""
+
+import inspect
+from typing import Any, ClassVar
+
+import numpy as np
+from vllm import envs
+from vllm.logger import init_logger
+from vllm.multimodal import video as stock
+
+from salicache.adapters.vllm_plugin import CPU_BACKEND, NVDEC_BACKEND
+from salicache.errors import InputError
+from salicache.families import FAMILIES
+from salicache.geometry import Geometry
+
+_WORTH_SCALING = 2  # times the model's pixels; smaller frames are left to its processor, as in stock vLLM
+_log = init_logger("vllm.salicache")
+
+
+class Backend:
+    geometry: ClassVar[Geometry | None] = None  # vLLM tells a back end nothing of the model, so the processor does
+    scales: ClassVar[bool] = False
+    nvdec: ClassVar[bool] = False
+
+    @classmethod
+    def load_bytes(cls, data: bytes, num_frames: int = -1, **options: Any) -> tuple[Any, dict[str, Any]]:
+        from salicache.video import decoding
+        from salicache.video.container import Index
+        from salicache.video.types import Limits, Request
+
+        family = FAMILIES[cls.geometry.family].vllm if cls.geometry else None
+        sampler = stock.VIDEO_LOADER_REGISTRY.load(family.sampler if family else "opencv")
+        if options.get("backend") or options.get("frame_recovery"):  # a request for one of vLLM's own decoders
+            return sampler.load_bytes(data, num_frames=num_frames, **options)  # type: ignore[no-any-return]
+        defaults = inspect.signature(sampler.load_bytes).parameters
+        fps, longest_s = (options.pop(name, defaults[name].default) for name in ("fps", "max_duration"))
+        source, numbers = None, []
+
+        def choose(index: Index) -> list[int]:
+            nonlocal source, numbers
+            source = stock.VideoSourceMetadata(len(index.shown_s), index.fps, len(index.shown_s) / index.fps)
+            target = stock.VideoTargetMetadata(num_frames, fps, longest_s)
+            try:
+                numbers = sampler.compute_frames_index_to_sample(source, target, **options)
+            except (ArithmeticError, TypeError) as error:
+                raise InputError(f"No frames can be sampled from the video with these options ({error}).") from None
+            if not numbers:
+                raise InputError("No frames can be sampled from the video with these options.")
+            return sorted(set(numbers))
+
+        limits = Limits(
+            max_duration_s=None, max_pixels=min(filter(None, (Limits.max_pixels, envs.VLLM_MAX_IMAGE_PIXELS)))
+        )
+        video = decoding.read(bytes(data), Request(num_frames, limits, cls._size, nvdec=cls.nvdec), choose)
+        _log.info_once("A video was decoded by %s.", video.decoder)
+        places = np.minimum(np.unique(numbers, return_inverse=True)[1], len(video.frames) - 1)
+        frames = video.frames if len(places) == len(video.frames) else video.frames[places]
+        return frames, sampler.create_hf_metadata(source=source, valid_frame_indices=numbers, video_backend=CPU_BACKEND)
+
+    @classmethod
+    def _size(cls, width: int, height: int, frames: int) -> tuple[int, int]:
+        if cls.geometry is None or not cls.scales:
+            return width, height
+        wide, high = cls.geometry.input_size(width, height, frames)
+        return (wide, high) if width * height >= _WORTH_SCALING * wide * high else (width, height)
+
+
+class NvdecBackend(Backend):
+    nvdec = True
+
+
+def register() -> None:
+    stock.VIDEO_LOADER_REGISTRY.register(CPU_BACKEND)(Backend)
+    # vLLM then takes each API server's CUDA context and decoder out of the memory that the KV cache may use.
+    stock.VIDEO_LOADER_REGISTRY.register(NVDEC_BACKEND, requires_gpu=True)(NvdecBackend)

@@ -1,0 +1,64 @@
+"""The methods that are compared, and how they share one run of the vision tower."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from salicache.families.adapter import Adapter, Clip
+from salicache.options import Options
+from salicache.planning import Plan
+from salicache.prompt import Pruner
+from salicache.selection import Selection, select_tokens
+
+BASELINES = ("random", "frames", "evs")
+RENUMBERED = "no-positions"  # the kept tokens are numbered consecutively, as in vLLM
+
+
+def methods(
+    options: Options, ablate: bool = False, presets: Mapping[str, Options] | None = None
+) -> dict[str, Options | None]:
+    """What to compare, by name; None is the question with no video. `salicache` comes first and sets the count."""
+    chosen: dict[str, Options | None] = {"salicache": options}
+    chosen |= {name: replace(options, selector=name, skip_threshold=0.0, partial_tower=False) for name in BASELINES}
+    chosen["blind"] = None
+    if ablate:
+        flow = tuple(signal for signal in options.signals if signal[0] != "saliency")
+        saliency = tuple(signal for signal in options.signals if signal[0] == "saliency")
+        chosen |= {
+            "no-flow": replace(options, signals=saliency, novelty=0.0, skip_threshold=0.0),
+            "no-saliency": replace(options, signals=flow),
+            "no-merging": replace(options, merge=False),
+            "no-prior": replace(options, attention_prior=False),
+            RENUMBERED: replace(options, drop_repeated_markers=False),
+        }
+    return chosen | {f"preset:{name}": preset for name, preset in (presets or {}).items()}
+
+
+class Shared(Pruner):
+    """Encodes each frame once for all methods, and can hold a method to another's count."""
+
+    def __init__(self, adapter: Adapter, options: Options, frames: dict[int, Tensor], tokens: int | None) -> None:
+        super().__init__(adapter, options)
+        self._frames, self._tokens = frames, tokens
+
+    def plan(self, clip: Clip) -> Plan:
+        plan = super().plan(clip)
+        if self.options.selector in BASELINES and self._tokens:  # these choose among all frames, however few are kept
+            return _Unplaced(plan.limited(self._tokens).quotas, plan.weights, plan.grids, plan.hidden)
+        return plan.limited(self._tokens or plan.tokens_after)
+
+    def select(self, clip: Clip, plan: Plan) -> Selection:
+        if self.options.partial_tower:
+            return super().select(clip, plan)
+        for frame in plan.encoded_frames:
+            if frame not in self._frames:
+                self._frames[frame] = self.adapter.encode(clip, [frame])[0]
+        return select_tokens(torch.stack([self._frames[frame] for frame in plan.encoded_frames]), plan, self.options)
+
+
+class _Unplaced(Plan):
+    @property
+    def encoded_frames(self) -> tuple[int, ...]:
+        return tuple(range(len(self.quotas)))

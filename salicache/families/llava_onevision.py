@@ -1,0 +1,69 @@
+"""LLaVA-OneVision: as LLaVA-NeXT-Video, with one newline after each video."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from salicache.errors import InputError
+from salicache.families.adapter import Clip, Fixed, Ids
+from salicache.families.family import Family, InVllm, Known, square_shape
+from salicache.families.llava_next_video import NextVideo
+from salicache.geometry import Geometry
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_IMAGE_KEYS = ("batch_num_images", "vision_aspect_ratio")
+
+
+class OneVision(NextVideo):
+    media_keys = (*NextVideo.media_keys, "image_sizes_videos", *_IMAGE_KEYS)
+
+    def find(self, ids: Ids, start: int, inputs: Mapping[str, Any]) -> tuple[list[Clip], list[Fixed]]:
+        clips = self._videos(ids, start, inputs)
+        newline = self.base.image_newline[None]
+        newlines = [Fixed(np.array([clip.row]), clip.columns[-1, -1:] + 1, newline) for clip in clips]
+        more = {key: inputs[key] for key in _IMAGE_KEYS if inputs.get(key) is not None}
+        return clips, newlines + self._images(ids, start, inputs, **more)
+
+    def encode_changes(self, clip: Clip, frames: Sequence[int], thumbnails: NDArray[np.float32]) -> Tensor:
+        from salicache import partial_tower
+        from salicache.tensors import ResizingChannelsLast
+
+        layer, strategy = (clip.extra.get(key, getattr(self.model.config, key)) for key in self.option_keys)
+        if not isinstance(layer, int) or strategy != "full":
+            raise InputError("partial_tower needs one vision_feature_layer and all of its patches; leave it off.")
+        tower = getattr(self.tower, "vision_model", self.tower)
+        layers = tower.encoder.layers[: layer % (len(tower.encoder.layers) + 1)]
+        patches = tower.embeddings(self._to_tower(clip.pixels, frames))
+        features = partial_tower.run(layers, patches, thumbnails, self.base.multi_modal_projector)
+        with ResizingChannelsLast():
+            pooled: Tensor = self.base.apply_pooling(features)
+        return pooled
+
+
+def _geometry(config: Mapping[str, Any]) -> Geometry:
+    return replace(_7B, **square_shape(config, lambda patches: math.ceil(patches / 2)))
+
+
+_7B = Geometry(
+    "llava_onevision", 384, 14, 28, 4, 128, markers_per_video=1, context=32768, pass_flops=667e9, pass_tokens=729
+)
+_SMALL = replace(_7B, layers=24, kv_heads=2, head_dim=64)
+FAMILY = Family(
+    "llava_onevision",
+    "LLaVA-OneVision",
+    _geometry,
+    OneVision,
+    (
+        Known("llava-onevision-7b", "llava-hf/llava-onevision-qwen2-7b-ov-hf", "llava-onevision-(qwen2-)?7b", _7B),
+        Known("llava-onevision-0.5b", "llava-hf/llava-onevision-qwen2-0.5b-ov-hf", r"onevision.*0\.5b", _SMALL),
+    ),
+    InVllm("LlavaOnevision", "SaliCacheLlavaOnevision"),
+)

@@ -1,0 +1,181 @@
+"""Qwen2.5-VL: each video has its own grid, a token spans two frames, and positions have three axes (M-RoPE)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from salicache.errors import InputError
+from salicache.families.adapter import Adapter, Clip, Fixed, Ids, flat, placeholders, take
+from salicache.families.family import CLIP_PIXELS, Family, InVllm, Known, text_shape
+from salicache.geometry import Geometry, Grid
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_MOST_ELONGATED = 200  # the processors refuse more
+_KINDS = {"image": "pixel_values", "video": "pixel_values_videos"}  # in the order of their `mm_token_type_ids`
+
+
+@dataclass(frozen=True)
+class Native(Geometry):
+    """Frames keep their shape. `image_size` is the pixels along one token's edge, and `pass_flops` is for one token."""
+
+    merge: int = 2  # patches along a token's edge
+    pixels: tuple[int, int] = field(default=(3136, 12845056), compare=False)  # the least and most, as released
+    attention_flops: float = field(default=0.0, compare=False)  # for each pair of a frame's tokens
+
+    def input_size(self, width: int, height: int, frames: int) -> tuple[int, int]:
+        return self._within(width, height, *self.pixels)
+
+    def _within(self, width: int, height: int, least: float, most: float) -> tuple[int, int]:
+        if max(width, height) > _MOST_ELONGATED * min(width, height):
+            raise InputError(f"Frames of {width}×{height} are too narrow for Qwen-VL; crop or pad them.")
+        unit = self.image_size
+        across, down = round(width / unit), round(height / unit)
+        if across * down * unit**2 > most:
+            shrink = math.sqrt(width * height / most)
+            across, down = (max(1, math.floor(edge / shrink / unit)) for edge in (width, height))
+        elif across * down * unit**2 < least:
+            grow = math.sqrt(least / (width * height))
+            across, down = (math.ceil(edge * grow / unit) for edge in (width, height))
+        return across * unit, down * unit
+
+    def grids(self, width: int, height: int, frames: int = 1) -> tuple[Grid, ...]:
+        width, height = self.input_size(width, height, frames)
+        return (Grid(height // self.image_size, width // self.image_size),)
+
+    def positions(self, width: int, height: int, frames: int) -> int:
+        """At the least: time advances too, by the video's seconds."""
+        return max(self.input_size(width, height, frames)) // self.image_size + self.markers_per_video
+
+    def tower_flops(self, tokens: int) -> float:
+        return tokens * (self.pass_flops + tokens * self.attention_flops)
+
+    def frames_of(self, patches: Tensor, grid: Grid) -> Tensor:
+        """(frames, 3, h, w) from a processor's flattened patches."""
+        merge, edge = self.merge, self.image_size // self.merge
+        cells = patches.reshape(-1, grid.rows, grid.columns, merge, merge, 3, self.frames_per_token, edge, edge)
+        return cells.permute(0, 6, 5, 1, 3, 7, 2, 4, 8).reshape(
+            -1, 3, grid.rows * merge * edge, grid.columns * merge * edge
+        )
+
+
+class Qwen(Adapter):
+    media_keys = (*_KINDS.values(), "image_grid_thw", "video_grid_thw", "second_per_grid_ts", "mm_token_type_ids")
+    has_position_axes = True
+    geometry: Native
+
+    @property
+    def tower(self) -> Any:
+        return self.base.visual
+
+    def stand_in(self, width: int, height: int, grids: Sequence[Grid]) -> tuple[tuple[int, int], dict[str, Any]]:
+        unit = self.geometry.image_size
+        return (grids[0].columns * unit, grids[0].rows * unit), {"do_resize": False}
+
+    def find(self, ids: Ids, start: int, inputs: Mapping[str, Any]) -> tuple[list[Clip], list[Fixed]]:
+        clips, fixed, merge = [], [], self.geometry.merge
+        for _, (groups, high, wide), row, columns, patches in self._new("video", ids, start, inputs):
+            grid, extra = Grid(high // merge, wide // merge), {"patches": patches.unflatten(0, (groups, -1))}
+            clips.append(Clip(row, columns.reshape(groups, -1), self.geometry.frames_of(patches, grid), (grid,), extra))
+        for _, shape, row, columns, patches in self._new("image", ids, start, inputs):
+            fixed.append(Fixed(np.full(len(columns), row), columns, self._features(patches, shape)))
+        return clips, fixed
+
+    def encode(self, clip: Clip, frames: Sequence[int]) -> Tensor:
+        grid, merge = clip.grids[0], self.geometry.merge
+        patches = take(clip.extra["patches"], frames).flatten(0, 1)
+        features = self._features(patches, [len(frames), grid.rows * merge, grid.columns * merge])
+        return features.reshape(len(frames), grid.tokens, -1)
+
+    def positions(self, ids: Ids, start: int, attended: NDArray[np.bool_], inputs: Mapping[str, Any]) -> Tensor:
+        import torch
+
+        new, media = torch.tensor(ids[:, start:]), {}
+        for kind in _KINDS:
+            if numbers := [number for number, *_ in self._new(kind, ids, start, inputs)]:
+                media[f"{kind}_grid_thw"] = inputs[f"{kind}_grid_thw"].cpu()[numbers]
+                if kind == "video" and inputs.get("second_per_grid_ts") is not None:
+                    media["second_per_grid_ts"] = torch.as_tensor(inputs["second_per_grid_ts"]).cpu()[numbers]
+        kinds = torch.zeros_like(new)
+        for number, kind in enumerate(_KINDS, 1):
+            if f"{kind}_grid_thw" in media:
+                kinds[new == getattr(self.model.config, f"{kind}_token_id")] = number
+        mask = torch.tensor(attended)
+        mask[~mask.any(1), -1] = True  # the model cannot number an empty row
+        found: Tensor = self.base.get_rope_index(new, mm_token_type_ids=kinds, attention_mask=mask, **media)[0]
+        return found
+
+    def _new(
+        self, kind: str, ids: Ids, start: int, inputs: Mapping[str, Any]
+    ) -> list[tuple[int, list[int], int, Ids, Tensor]]:
+        """Each video or image that is not cached: its number, its grid of patches, its row, columns and patches."""
+        patches, shapes = inputs.get(_KINDS[kind]), inputs.get(f"{kind}_grid_thw")
+        if patches is None:
+            return []
+        if shapes is None or len(patches) != sum(map(math.prod, shapes := shapes.tolist())):
+            raise InputError(f"Qwen-VL needs the {kind}_grid_thw of its pixels; pass its processor's output.")
+        each = self.geometry.merge**2
+        edges = np.cumsum([0, *(math.prod(shape) // each for shape in shapes)]).tolist()
+        rows, columns = placeholders(ids, start, getattr(self.model.config, f"{kind}_token_id"), edges[-1])
+        return [
+            (number, shape, int(rows[low]), columns[low:high], patches[low * each : high * each])
+            for number, (shape, low, high) in enumerate(zip(shapes, edges, edges[1:], strict=False))
+            if columns[low] >= start
+        ]
+
+    def _features(self, patches: Tensor, shape: list[int]) -> Tensor:
+        import torch
+
+        grid = torch.tensor([shape], device=self.model.device)
+        return self._flat(self.base.get_video_features(self._to_tower(patches), grid, return_dict=True))
+
+    def _flat(self, output: Any) -> Tensor:
+        return flat(output)
+
+
+def native_shape(config: Mapping[str, Any], mlp_matrices: int, wide_layers: int) -> dict[str, Any]:
+    """The fields of `Native` that a config gives. `wide_layers` of the tower attend to a whole frame."""
+    vision = config["vision_config"]
+    merge, width = vision.get("spatial_merge_size", 2), vision["hidden_size"]
+    layer = 4 * width**2 + mlp_matrices * width * vision["intermediate_size"]
+    merger = merge**2 * width * (merge**2 * width + vision["out_hidden_size"])
+    mergers = 1 + len(vision.get("deepstack_visual_indexes") or ())
+    return {
+        **text_shape(config.get("text_config") or config),  # the first releases have it at the top
+        "image_size": vision["patch_size"] * merge,
+        "merge": merge,
+        "frames_per_token": vision.get("temporal_patch_size", 2),
+        "pass_flops": 2.0 * (merge**2 * vision["depth"] * layer + mergers * merger),
+        "attention_flops": 4.0 * merge**4 * width * wide_layers,
+    }
+
+
+def with_processor(geometry: Native, settings: Mapping[str, Any]) -> Geometry:
+    least = settings.get("min_pixels") or settings["size"]["shortest_edge"]
+    return replace(geometry, pixels=(int(least), int(settings.get("max_pixels") or settings["size"]["longest_edge"])))
+
+
+def _geometry(config: Mapping[str, Any]) -> Geometry:
+    shape = native_shape(config, 3, len(config["vision_config"].get("fullatt_block_indexes", range(4))))
+    return Native("qwen2_5_vl", side=1, markers_per_video=2, **CLIP_PIXELS, **shape)
+
+
+_TEXT = {"num_hidden_layers": 28, "num_key_value_heads": 4, "head_dim": 128, "max_position_embeddings": 128000}
+_VISION = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": 3584, "patch_size": 14}
+_7B = _geometry({"text_config": _TEXT, "vision_config": _VISION})
+FAMILY = Family(
+    "qwen2_5_vl",
+    "Qwen2.5-VL",
+    _geometry,
+    Qwen,
+    (Known("qwen2.5-vl-7b", "Qwen/Qwen2.5-VL-7B-Instruct", r"qwen2[._]5-vl-7b", _7B),),
+    InVllm("Qwen2_5_VL", "SaliCacheQwen2_5_VL", "qwen2_vl", ("min_frames", "max_frames")),
+    with_processor,
+)

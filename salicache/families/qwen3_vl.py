@@ -1,0 +1,79 @@
+"""Qwen3-VL: as Qwen2.5-VL, with a time before each pair of frames, and deepstack features for its first layers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from salicache.families.adapter import flat, joined
+from salicache.families.family import Family, InVllm, Known
+from salicache.families.qwen2_5_vl import Native, Qwen, native_shape, with_processor
+from salicache.geometry import Geometry
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_LABEL_TOKENS = 8  # of "<0.0 seconds>" and the markers around a pair; each further digit is one more
+_PIXELS = (4096, 25165824)  # of a whole video, as released
+
+
+class Shared(Native):
+    """The limits on pixels are for all frames together, so more frames make a coarser grid."""
+
+    def input_size(self, width: int, height: int, frames: int) -> tuple[int, int]:
+        if (shorter := min(width, height)) < self.image_size:
+            width, height = (int(edge * (self.image_size / shorter)) for edge in (width, height))
+        frames = self.groups(frames) * self.frames_per_token
+        return self._within(width, height, self.pixels[0] / frames, self.pixels[1] / frames)
+
+    def marker_tokens(self, frames: int, times_s: Sequence[float] = ()) -> int:
+        return super().marker_tokens(frames) + sum(len(f"{time_s:.1f}") - len("0.0") for time_s in times_s)
+
+    def positions(self, width: int, height: int, frames: int) -> int:
+        groups = self.groups(frames)
+        return groups * (max(self.input_size(width, height, frames)) // self.image_size) + self.marker_tokens(groups)
+
+
+class Deepstack(Qwen):
+    """A token's deepstack features follow its embedding in one vector, so they are kept and merged with it."""
+
+    def embed(self, ids: Tensor) -> Tensor:
+        import torch
+
+        embeddings = super().embed(ids)
+        levels = len(self.model.config.vision_config.deepstack_visual_indexes)
+        return torch.nn.functional.pad(embeddings, (0, levels * embeddings.shape[-1]))
+
+    def split(self, embeddings: Tensor, ids: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        own, *levels = embeddings.split(self.model.config.text_config.hidden_size, -1)
+        visual = (ids == self.model.config.image_token_id) | (ids == self.model.config.video_token_id)
+        at = visual.nonzero(as_tuple=True)
+        return own.contiguous(), {"visual_pos_masks": visual, "deepstack_visual_embeds": [each[at] for each in levels]}
+
+    def _flat(self, output: Any) -> Tensor:
+        import torch
+
+        return torch.cat([flat(output), *map(joined, output.deepstack_features)], -1)
+
+
+def _geometry(config: Mapping[str, Any]) -> Geometry:
+    shape, hidden = (
+        native_shape(config, 2, config["vision_config"]["depth"]),
+        config["vision_config"]["out_hidden_size"],
+    )
+    shape |= {"markers_per_frame": _LABEL_TOKENS, "markers_per_video": 2}
+    return Shared("qwen3_vl", side=1, hidden=hidden, pixels=_PIXELS, **shape)
+
+
+_TEXT = {"num_hidden_layers": 36, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 262144}
+_VISION = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "out_hidden_size": 4096, "patch_size": 16}
+_8B = _geometry({"text_config": _TEXT, "vision_config": _VISION | {"deepstack_visual_indexes": [8, 16, 24]}})
+FAMILY = Family(
+    "qwen3_vl",
+    "Qwen3-VL",
+    _geometry,
+    Deepstack,
+    (Known("qwen3-vl-8b", "Qwen/Qwen3-VL-8B-Instruct", "qwen3-vl-8b", _8B),),
+    InVllm("Qwen3VL", "SaliCacheQwen3VL", "qwen3_vl", ("min_frames", "max_frames")),
+    with_processor,
+)

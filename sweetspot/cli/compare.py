@@ -120,9 +120,7 @@ def command(
         where = "" if len(numbers) == len(rows) else f"Row{'s' * (len(numbers) > 1)} {', '.join(numbers)}: "
         warn(f"{where}{WARNINGS.get(code, 'See the provenance of the profile.')} [{code}]")
     span_s = float(log.start_s.max())
-    title = (
-        f"Simulated: {len(log):,} requests over {figure(span_s, 's')}, at a median of {target_ms:g} ms a token or less"
-    )
+    title = f"Simulated: {len(log):,} requests over {figure(span_s, 's')}, with a target of {target_ms:g} ms a token"
     if as_json:
         setting = {"requests": len(log), "span_s": span_s, "target_token_ms": target_ms, "pace_ms": pace_ms}
         setting |= {"budget_kwh_per_day": budget_kwh_per_day, **factors}  # type: ignore[dict-item]
@@ -164,7 +162,8 @@ def _print(rows: list[Row], budget_kwh_per_day: float | None) -> None:
     ]
     print_table(["", *columns], cells, text_columns=4)
     click.echo("Ranges are under the figures. Times are the median / the 95th percentile.")
-    click.echo("4 = 2 × 2 means two replicas, each split over two GPUs.")
+    if any((row.tensor_parallel or 1) > 1 for row in rows):
+        click.echo("6 = 3 × 2 would mean three replicas, each split over two GPUs.")
     if budget_kwh_per_day is None:
         return
     budget = f"the target within {budget_kwh_per_day:g} kWh a day"

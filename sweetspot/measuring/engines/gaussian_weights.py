@@ -1,7 +1,7 @@
 """Random weights for vLLM under which a mixture's tokens choose different experts.
 
-vLLM's own dummy weights are tiny and come from one seed, so tokens hardly differ when they reach a router. A step
-would read far fewer experts than a trained model's does. vLLM's workers import a copy of this file, perhaps in
+vLLM's own dummy weights are so small that a router's scores are nearly tied, and its choice rests on rounding. A step
+could then read far fewer experts than a trained model's does. vLLM's workers import a copy of this file, perhaps in
 another environment, so it uses nothing of SweetSpot's.
 """
 

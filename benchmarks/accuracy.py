@@ -1,21 +1,25 @@
 """The errors of fitted and derived profiles on the recorded runs: python -m benchmarks.accuracy"""
 
+import csv
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from sweetspot import predict
+from sweetspot import load_profile, predict
 from sweetspot.fitting.fit import fit_profile
 from sweetspot.fitting.regression import mape_percent
-from sweetspot.fitting.runs import Run
+from sweetspot.fitting.runs import Run, read_runs_csv
 from sweetspot.hardware.calibration import Measured, left_out_ratios
 from sweetspot.hardware.derivation import derive_profile, load_calibration
+from sweetspot.power import with_low_idle
 from sweetspot.shipped import argonne_runs, measured_models
 from sweetspot.traffic.estimate import estimate
-from sweetspot.traffic.log import RequestLog
+from sweetspot.traffic.log import RequestLog, read_request_log
 
 MEASUREMENTS = Path(__file__).parents[1] / "measurements"
+PERIOD_S, PERIODS = 20, 30
 ARGONNE_GPUS = {"a100": "a100-40gb", "h100": "h100", "gh200": MEASUREMENTS / "published/gh200.json"}
 ARGONNE_MODELS = {"llama-2-7b": "llama-2-7b", "llama-3-8b": "llama-3.1-8b"}
 
@@ -53,6 +57,38 @@ def show_long_prompts(measured: Measured) -> None:
             print("{}: in-sample {}, left out {}, from short prompts alone {}".format(run.cell, *errors))
 
 
+def show_short_sweep() -> None:
+    """The sweep's first 30 runs were made within --time-budget 90s."""
+    sweep, grid = (read_runs_csv(MEASUREMENTS / f"runs/llama-3.1-8b@h200-vllm.{n}.csv") for n in ("sweep", "grid"))
+    cost, seen = fit_profile(sweep[:30], "").profile.energy, {run.cell for run in sweep[:30]}
+    ratios = [cost.request(*r.cell) * r.requests / r.energy_joules for r in sweep + grid if r.cell not in seen]
+    print(f"A sweep of 90 s, on {len(ratios)} other runs: {mape_percent(np.array(ratios)):.1f}")
+
+
+def show_recordings() -> None:
+    """`estimate` against the counter: from each request's real times, and from one period's arrivals, repeated."""
+    folder = MEASUREMENTS / "pacing/recordings"
+    with (folder / "arms.csv").open() as file:
+        for arm in csv.DictReader(file):
+            name = f"{arm['clocks']}_{float(arm['requests_per_s']):g}rps_{arm['kind']}{arm['setting']}"
+            if not (folder / f"{name}.requests.csv").exists():  # some runs kept only their watts
+                continue
+            profile = load_profile("llama-3.1-8b@h200-vllm")
+            profile = with_low_idle(profile) if arm["clocks"] == "low-idle" else profile
+            log = read_request_log(folder / f"{name}.requests.csv")
+            times_s, joules, _ = np.loadtxt(folder / f"{name}.counter.csv", delimiter=",", skiprows=1).T
+            ended = estimate(log, profile)
+            counted = np.diff(np.interp([0, ended.span_s], times_s, joules))[0]
+            line = f"{name}: from real times {ended.total_joules / counted - 1:+.1%}"
+            if arm["kind"] == "pace":
+                first = np.flatnonzero(log.start_s < PERIOD_S - 0.01)
+                starts_s = np.add.outer(PERIOD_S * np.arange(PERIODS), log.start_s[first]).ravel()
+                arrivals = replace(log.select(np.tile(first, PERIODS)), start_s=starts_s, end_s=None)
+                simulated = estimate(arrivals, profile, pace_ms=float(arm["setting"]))
+                line += f", from arrivals {simulated.total_joules / simulated.span_s / float(arm['watts']) - 1:+.1%}"
+            print(line)
+
+
 def main() -> None:
     measured, calibration = measured_models(MEASUREMENTS), load_calibration()
     left_out = left_out_ratios(measured)
@@ -67,6 +103,7 @@ def main() -> None:
             f"with real seconds {fit.ended_score.cv_mape_percent:.1f}, range {100 * fit.profile.relative_error:.1f} "
             f"holding {fit.range_coverage:.0%}; derived joules {joules}, seconds {seconds}"
         )
+    show_short_sweep()
     show_long_prompts(next(each for each in measured if each.name == "llama-3.1-8b@h200-vllm"))
 
     sections = json.loads((MEASUREMENTS / "video/vllm_plugin_h200.json").read_text())["sections"]
@@ -86,6 +123,7 @@ def main() -> None:
         )
     joules, seconds, inside = np.vstack(list(argonne.values())).T
     print(f"All: joules {mape_percent(joules):.1f}, seconds {mape_percent(seconds):.1f}, {inside.sum():.0f} in range")
+    show_recordings()
 
 
 if __name__ == "__main__":

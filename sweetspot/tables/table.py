@@ -45,6 +45,8 @@ class Table:
     unitless: frozenset[str]
     """The columns of plain numbers for which nothing gave a unit."""
     row_word: str
+    gappy: frozenset[str]
+    """The columns in which an empty cell was filled in."""
 
     def refuse(self, name: str, wrong: NDArray[np.bool_], reason: str) -> None:
         """Raise for the first row that `wrong` marks, naming its line, column and value."""
@@ -122,7 +124,8 @@ def to_table(
             where = f"{place}, {row_word} {lines[error.row]}, {label}"
             raise InputError(f"{where}: {repr(cell[:60]) if cell else 'an empty cell'} {error}.") from None
     labels = {column.name: each.label for column, each in cells.items()}
-    return Table(place, values, lines, labels, frozenset(unitless), row_word)
+    gappy = frozenset(column.name for column, text in texts.items() if text != cells[column].text)
+    return Table(place, values, lines, labels, frozenset(unitless), row_word, gappy)
 
 
 def _scale(column: Column, unit: str, where: str) -> float | None:

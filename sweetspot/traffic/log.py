@@ -100,7 +100,9 @@ def read_request_log(path: Path, headings: Mapping[str, str] | None = None, time
         table = _table(text, str(path), [*columns, *_TELLTALES])
     except HeaderError as error:
         raise InputError(f"{error} Or name the file's own, as in --columns input_tokens=NAME,start_s=NAME.") from None
-    return _log(table, ["cache_unknown"] * ('"hash_ids"' in text[:100_000] and "cached_tokens" not in table.columns))
+    # Mooncake's trace names each prompt's blocks instead, and the ledger has null where an engine did not say.
+    uncounted = "cached_tokens" not in table.columns and re.search('"hash_ids"|"cached_tokens": ?null', text[:100_000])
+    return _log(table, ["cache_unknown"] if uncounted or "cached_tokens" in table.gappy else [])
 
 
 def _unit_of_public_trace(head: str) -> str:
@@ -114,7 +116,7 @@ def _unit_of_public_trace(head: str) -> str:
 def _table(text: str, place: str, columns: Sequence[Column]) -> Table:
     if re.match(r"\s*\[\s*[{\]]", text):
         rows = parse_json(f'{{"rows":{text}}}', place)["rows"]
-    elif re.match(r"\s*\{", text):
+    elif re.match(r"\s*(?:(?:#|//|```).*\n\s*)*\{", text):  # JSON has no comments, and its parser says where
         objects = json_objects(text, place)
         line, first = next(objects)
         if "input_lens" in first or "total_output_tokens" in first:

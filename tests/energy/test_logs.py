@@ -15,7 +15,7 @@ BENCHMARK = {
     "errors": ["", "Connection reset", "", ""],
 }
 EXPORT = [
-    {"started_at": f"2026-03-01T09:00:{s:06.3f}Z", "duration_s": 8, "input_tokens": i, "cached_tokens": None}
+    {"started_at": f"2026-03-01T09:00:{s:06.3f}Z", "duration_s": 8, "input_tokens": i, "cached_tokens": 0}
     | {"output_tokens": o, "warnings": []}
     for s, i, o in [*ROWS, (5, 0, 0)]
 ]
@@ -55,8 +55,16 @@ def test_each_kind_of_log_gives_the_same_requests(read, text):
     assert (rows(log), log.warnings()) == (ROWS, [])
 
 
+@pytest.mark.parametrize("cached", [(None, None), (None, 64)])
+def test_an_export_whose_cached_tokens_are_unknown_is_read_with_a_warning(read, cached):
+    export = [row | {"cached_tokens": tokens} for row, tokens in zip(EXPORT, cached, strict=False)]
+    table = "input_tokens,cached_tokens,output_tokens\n" + "".join(f"900,{tokens or ''},40\n" for tokens in cached)
+    for log in (read(json.dumps({"rows": export})), read(table)):
+        assert (log.cached_tokens.tolist(), log.warnings()) == ([0, cached[1] or 0], ["cache_unknown"])
+
+
 def test_durations_give_end_times(read):
-    table = "started_at,duration_s,input_tokens,cached_tokens,output_tokens\n2026-03-01T09:00:00.000Z,8,376,,93\n"
+    table = "started_at,duration_s,input_tokens,cached_tokens,output_tokens\n2026-03-01T09:00:00.000Z,8,376,0,93\n"
     assert read(table).end_s.tolist() == [8]
     timed = BENCHMARK | {"ttfts": [0.5] * 4, "itls": [[0.25, 0.25]] * 4}
     assert read(json.dumps(timed)).end_s.tolist() == [1, 2.5, 5]
@@ -93,6 +101,7 @@ def test_anthropics_usage_counts_cached_tokens_apart(read):
         ("start_time,num_model_requests,input_tokens,output_tokens\n1772323200,37.0,43956,6623", "37 requests share"),
         ('{"input": 1, "output": 1}\n{"input": 1}', "line 2, output: an empty cell"),
         ('{"input": 1, "output": 1}\n\n{"input": 1, "out', "line 3, column"),
+        ('// Monday\n{"input": 1, "output": 1}', "line 1, column 1: not JSON"),
         ('{"total_output_tokens": 9}', "--save-detailed"),
         (json.dumps(BENCHMARK | {"errors": [""]}), "differ in length"),
         ("a,b\n1,2", "--columns"),

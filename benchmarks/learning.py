@@ -28,8 +28,8 @@ def table(name, part):
 def windows_of(name, within_s):
     windows, readings = Windows(), table(name, "counter")
     readings = readings[readings[:, 0] <= within_s][::3]  # as often as the gateway reads a meter
-    for (start_s, before, _), (end_s, after, _) in itertools.pairwise(readings):
-        windows.metered(start_s, end_s, after - before)
+    for (_, before, _), (end_s, after, _) in itertools.pairwise(readings):
+        windows.metered(end_s, after - before)
     for row in table(name, "requests"):
         windows.ended(Stay(*row, paced=not name.endswith("pace0")))
     return list(windows.complete(math.inf))

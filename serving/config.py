@@ -15,6 +15,7 @@ import salicache
 from serving.policy.limits import UNBOUNDED, Limits
 from sweetspot import DEFAULT_PROFILE, InputError
 from sweetspot.files import decode, read_bytes
+from sweetspot.pacing import MAX_PACE_MS
 
 FORMAT_VERSION = 1
 ANY_MODEL = "*"
@@ -151,6 +152,7 @@ class ModelConfig(Settings):
     context_tokens: Count | None = None
     media_tokens: Count = 1024
     prefix_cache: bool = True
+    pace_ms: Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, le=MAX_PACE_MS)] = 0
     truncation: TruncationConfig = TruncationConfig()
     scheduling: SchedulingSettings = SchedulingSettings()
     video: VideoSettings | None = None

@@ -41,11 +41,15 @@ def load_profile(profile: ProfileLike) -> Profile:
 def save_profile(profile: Profile, path: str | os.PathLike[str]) -> None:
     """Write the profile. It replaces nothing but another profile, and that only once it is whole."""
     check_destination(Path(path))
+    write_text(Path(path), profile_text(profile))
+
+
+def profile_text(profile: Profile) -> str:
     fields = {"format_version": FORMAT_VERSION, **asdict(profile), "fitted_range": profile.fitted_range._asdict()}
     observations = ",\n    ".join(json.dumps(row) for row in fields.pop("observations"))
     lines = [f"  {json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in fields.items()]
     lines.append(f'  "observations": [\n    {observations}\n  ]' if observations else '  "observations": []')
-    write_text(Path(path), "{\n" + ",\n".join(lines) + "\n}\n")
+    return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
 def check_destination(path: Path) -> None:
@@ -84,14 +88,14 @@ def _checked(fields: dict[str, Any], path: str) -> Profile:
             f"{path} has profile format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade SweetSpot."
         )
     try:
-        return _parse(fields)
+        return profile_of_fields(fields)
     except KeyError as error:
         raise InputError(f"{path}: the field {error} is missing. Make the file again with `sweetspot fit`.") from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
 
-def _parse(fields: dict[str, Any]) -> Profile:
+def profile_of_fields(fields: dict[str, Any]) -> Profile:
     if fields["source"] not in get_args(Source):
         raise InputError(f"source is {fields['source']!r}; it must be one of {', '.join(get_args(Source))}.")
     energy = _cost(fields["energy"], "energy")

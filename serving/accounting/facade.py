@@ -50,6 +50,7 @@ class Accounting:
         try:
             if self.settings.ledger is not None:
                 self._open_ledger(self.settings.ledger)
+            await self._restore_learning()
             await self.metering.start()
         except BaseException:
             await self.stop()
@@ -98,11 +99,12 @@ class Accounting:
         if key is None or key.budget is None:
             return ticket
 
-        factor = max(1.0, *(a.correction.factor for a in self.metering.accounts.values() if model in a.profiles))
+        metered = [a for a in self.metering.accounts.values() if model in a.profiles and a.source.meter]
         pricing = pricing._replace(choices=min(pricing.choices, MAX_TOKENS))
 
         def worst_joules(output_tokens: int) -> float:
-            return factor * pricing.of(Usage(input_tokens, output_tokens * pricing.sequences))
+            usage = Usage(input_tokens, output_tokens * pricing.sequences)
+            return max([pricing.of(usage), *(account.expected_joules(pricing, usage) for account in metered)])
 
         flexible = not client_capped or cap is None
         most = self.settings.default_output_tokens if flexible else MAX_TOKENS
@@ -156,6 +158,15 @@ class Accounting:
             raise unusable(database, error) from error
         self.writer = Writer(store, timeout_s)
 
+    async def _restore_learning(self) -> None:
+        for learning in self.metering.begin_learning():
+            if self._database:
+                from serving.ledger.lessons import windows_of
+
+                with self._database.reading() as connection:
+                    learning.restore(windows_of(connection, learning.upstream, learning.model))
+        await self.metering.refit()
+
     def _metered(self, row: Row, joules: float) -> None:
         self.tally.totals[row.key_id, row.model].amend(row, joules)
         if self.writer:
@@ -169,6 +180,7 @@ class Accounting:
             for source in self.metering.sources:
                 source.watch(self.settings.meter_interval_s)
                 source.tick(self.writer.pending if self.writer else None)
+            await self.metering.refit()
             if self._keyring:
                 self._keyring.recover()
             if self.writer and time.monotonic() >= next_heartbeat_s:

@@ -31,6 +31,8 @@ class Ticket:
     max_output_tokens: int | None = None
     reserved_joules: float | None = None
     correction: float = 1.0
+    """Once settled: the charge over the configured profile's figure."""
+    pace_ms: float | None = None
     started_at: float = field(default_factory=time.time)
     id: str = field(default_factory=lambda: request_id(time.time()))
     _started_s: float = field(default_factory=time.monotonic)
@@ -45,16 +47,17 @@ class Ticket:
         """How long the engine has had the request."""
         return time.monotonic() - self._stay.time_s if self._stay else 0.0
 
-    def dispatched(self, account: Account) -> None:
+    def dispatched(self, account: Account, pace_ms: float = 0.0) -> None:
         """The request is about to be sent to this replica, and no earlier one has worked on it."""
         now_s = time.monotonic()
         self._leave()
         self._land(now_s, None)
-        self._account, self.correction = account, account.correction.factor
+        self._account, self.pace_ms = account, pace_ms
         self._stay = account.load.enter(self.pricing.sequences)
         if attributor := account.source.attributor:
-            self._flight = Flight(account.profiles[self.model], self.input_tokens, now_s, self.pricing.extra_joules)
-            self._flight.writes = self.pricing.sequences > 0
+            profile, pricing = account.learned or account.profiles[self.model], self.pricing
+            self._flight = Flight(profile, self.input_tokens, now_s, pricing.extra_joules, pricing.sequences > 0)
+            self._flight.pace_s = pace_ms / 1000
             attributor.begin(self._flight)
 
     def first_token(self) -> None:
@@ -71,14 +74,16 @@ class Ticket:
         """
         if self._row is not None:
             return self._row
-        now_s, account, cut, joules = time.monotonic(), self._account, self.truncation, 0.0
+        now_s, account, cut = time.monotonic(), self._account, self.truncation
+        joules = charge = 0.0
         engine_s, concurrency = self._leave()
         usage = _plausible(usage, concurrency) if usage and account else None
         if usage and account:
-            joules = self.pricing.of(usage) - self.pricing.extra_joules * (1 - extra_share)
+            joules, charge = self._price(account, usage, extra_share, engine_s if outcome == "ok" else None)
+            self.correction = charge / joules if joules else 1.0
             if self._flight is not None:
                 self._flight.extra_joules *= extra_share
-            account.source.spread(joules * self.correction, now_s - engine_s, now_s)
+            account.source.spread(charge, now_s - engine_s, now_s)
         tokens = (usage.input_tokens, usage.cached_tokens, usage.output_tokens) if usage else (0, 0, 0)
         self._row = row = Row(
             self.id,
@@ -92,11 +97,12 @@ class Ticket:
             *tokens,
             concurrency if usage else None,
             joules,
-            joules * self.correction,
+            charge,
             self.reserved_joules,
             *(cut.tokens_before if cut else None, cut.tokens_after if cut else None, cut.saved_joules if cut else None),
             self.shadow,
             profile_warning,
+            self.pace_ms,
         )
         self._land(now_s, row if usage else None)
         self._committed = self._record(row, self.key)
@@ -106,6 +112,16 @@ class Ticket:
         """Wait for the settled row to be committed. False if the ledger is down; the row is then kept and retried."""
         committed = self._committed
         return committed is None or (not committed.cancelled() and await committed)
+
+    def _price(self, account: Account, usage: Usage, extra_share: float, engine_s: float | None) -> tuple[float, float]:
+        """By the configured profile, and the charge. The seconds of a broken answer say nothing of its work."""
+        pricing = self.pricing._replace(extra_joules=self.pricing.extra_joules * extra_share)
+        if engine_s is None or pricing.extra_joules:  # the tower's joules hold its seconds already
+            return pricing.of(usage), account.expected_joules(pricing, usage)
+        joules, charge = account.ended_joules(self.model, pricing, usage, engine_s, bool(self.pace_ms))
+        if self.reserved_joules is not None and charge > self.reserved_joules:  # a stall must not break a budget
+            charge = min(charge, max(self.reserved_joules, account.expected_joules(pricing, usage)))
+        return joules, charge
 
     def _leave(self) -> tuple[float, float]:
         stay, self._stay = self._stay, None

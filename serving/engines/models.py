@@ -53,6 +53,10 @@ class Model:
         return any(replica.healthy for replica in self.replicas.values())
 
     @property
+    def paces(self) -> bool:
+        return any(replica.paces for replica in self.replicas.values())
+
+    @property
     def entry(self) -> dict[str, Any]:
         """What an engine's `/v1/models` says of this model; empty if none says anything."""
         return self._entry_of(*self.replicas.values())

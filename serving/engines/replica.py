@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import orjson
@@ -16,6 +16,7 @@ from serving.config import UpstreamConfig
 from serving.engines.kinds import kind_of
 from serving.errors import log
 from sweetspot import InputError
+from sweetspot.pacing import PACE_HEADER
 
 _HOP_BY_HOP = "connection keep-alive proxy-authenticate proxy-authorization te trailer transfer-encoding upgrade"
 _CREDENTIALS = "authorization cookie api-key x-api-key"
@@ -33,6 +34,12 @@ class NeverSent(Exception):
     """No connection was made, so the request may go elsewhere without being answered twice."""
 
 
+class Pace(NamedTuple):
+    ms: float
+    silent_tokens: int
+    """The rests before this many tokens do not count towards the read timeout."""
+
+
 class Replica:
     """Made inside the serving loop. Its `name` is its id: in the scheduler, the meters and the ledger."""
 
@@ -40,6 +47,8 @@ class Replica:
         self.config, self.name = config, config.label
         self.kind = kind_of({})
         self.healthy = False
+        self.paces = False
+        """Whether the engine says that it runs the pacing plugin."""
         self.problem = "not checked yet"
         self.served: list[dict[str, Any]] = []
         """The engine's own list of models."""
@@ -70,7 +79,7 @@ class Replica:
         await self._session.close()
 
     async def send(
-        self, caller: Caller, method: str, path: str, given: dict[bytes, bytes], body: bytes
+        self, caller: Caller, method: str, path: str, given: dict[bytes, bytes], body: bytes, pace: Pace | None = None
     ) -> aiohttp.ClientResponse:
         """Send a request once. `path` follows `/v1` and is already percent-encoded."""
         headers = [
@@ -78,7 +87,11 @@ class Replica:
             for name, value in given.items()
             if name not in _NOT_FORWARDED and not name.startswith(b"x-sweetspot-")
         ]
-        caller.wait_at_most(self._patience)
+        patience = self._patience
+        if pace is not None:
+            headers.append((PACE_HEADER, f"{pace.ms:g}"))
+            patience = patience._replace(seconds=patience.seconds + pace.silent_tokens * pace.ms / 1000)
+        caller.wait_at_most(patience)
         try:
             response = await self._session.request(
                 method,
@@ -127,7 +140,7 @@ class Replica:
             status = await self._list_models()
             passed = status < 500 or status == 501  # whatever else it says of that route, the engine is there
             if self.config.health_path is not None:
-                status, _ = await self._get(URL(self.config.url).join(URL(self.config.health_path)))
+                status, _, _ = await self._get(URL(self.config.url).join(URL(self.config.health_path)))
                 passed = status < 300
         except TimeoutError:
             # An engine that is merely busy may be slow once.
@@ -141,7 +154,7 @@ class Replica:
             self._set_health(passed, f"its health check answered {status}")
 
     async def _list_models(self) -> int:
-        status, body = await self._get(URL(self.config.url + "/models"))
+        status, body, self.paces = await self._get(URL(self.config.url + "/models"))
         if status in (401, 403) and not self.healthy:
             log.warning("Upstream %s refuses the gateway (%d). Check its api_key_env.", self.name, status)
         with suppress(ValueError, KeyError, TypeError):
@@ -149,12 +162,13 @@ class Replica:
             self.kind = kind_of(self.served[0] if self.served else {})
         return status
 
-    async def _get(self, url: URL) -> tuple[int, bytes]:
+    async def _get(self, url: URL) -> tuple[int, bytes, bool]:
+        """The status, the body, and whether the engine paces."""
         async with (
             asyncio.timeout(_PROBE_TIMEOUT_S),
             self._session.get(url, headers=self._headers, allow_redirects=False) as response,
         ):
-            return response.status, await response.read()
+            return response.status, await response.read(), PACE_HEADER in response.headers
 
     def _set_health(self, healthy: bool, problem: str) -> None:
         self.problem = "" if healthy else problem

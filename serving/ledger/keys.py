@@ -74,7 +74,9 @@ def load_keys(connection: Connection, known_revision: int | None) -> tuple[int, 
     if revision == known_revision:
         return revision, None
     return revision, {
-        row["secret_sha256"]: Key(row["id"], row["name"], row["team"], row["admin"], _budget(row), row["deadline_s"])
+        row["secret_sha256"]: Key(
+            row["id"], row["name"], row["team"], row["admin"], _budget(row), row["deadline_s"], row["pace_ms"]
+        )
         for row in connection.execute(select(keys).where(keys.c.revoked_at.is_(None))).mappings()
     }
 
@@ -102,7 +104,7 @@ def list_keys(
         held = reserved.get(row["id"], 0.0)
         listing.append(
             {
-                **{name: row[name] for name in ("name", "team", "admin", "deadline_s")},
+                **{name: row[name] for name in ("name", "team", "admin", "deadline_s", "pace_ms")},
                 "created_at": iso_time(row["created_at"]),
                 "revoked_at": iso_time(row["revoked_at"]),
                 "budget_joules": row["budget_joules"],

@@ -24,6 +24,7 @@ class Key:
     admin: bool = False
     budget: Budget | None = None
     deadline_s: float | None = None
+    pace_ms: float | None = None
 
 
 def digest(secret: str) -> str:
@@ -63,6 +64,8 @@ class Row(NamedTuple):
     saved_joules: float | None
     shadow: bool
     profile_warning: str | None = None
+    pace_ms: float | None = None
+    """The pace that the engine was given: 0 is full speed. None if the request never reached one."""
 
     def excess_joules(self, charged_joules: float) -> float:
         """How far a charge is above what was reserved for this request."""
@@ -165,6 +168,8 @@ class Batch:
     meters: dict[tuple[int, str], tuple[float, ...]] = field(default_factory=dict)
     timeline: dict[tuple[int, str], tuple[float, ...]] = field(default_factory=dict)
     responses: list[Stored] = field(default_factory=list)
+    windows: dict[tuple[str, int], tuple[str, str]] = field(default_factory=dict)
+    profiles: dict[str, tuple[str, str]] = field(default_factory=dict)
     heartbeat: bool = False
 
     def __bool__(self) -> bool:

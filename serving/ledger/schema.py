@@ -39,6 +39,7 @@ keys = Table(
     Column("budget_joules", Double),
     Column("budget_period", Text),
     Column("deadline_s", Double),
+    Column("pace_ms", Double),
     Column("created_at", Double, nullable=False),
     Column("revoked_at", Double),
     # Rises with each edit, so that the sum over all keys tells a gateway whether its copy is current.
@@ -82,3 +83,13 @@ meters = _table("sweetspot_meters", {"hour": Integer, "gateway": Text, "source":
 
 # What the dashboard draws. Rows are deleted after a day.
 timeline = _table("sweetspot_timeline", {"start": BigInteger, "gateway": Text, "source": Text}, *_columns(TimelineStep))
+
+
+def _lesson(name: str, **key: Any) -> Table:
+    """`fields` is JSON."""
+    return _table(name, key, Column("model", Text, nullable=False), Column("fields", Text, nullable=False))
+
+
+# What each upstream's profile is learned from. A later window takes an earlier one's place, so they are bounded.
+windows = _lesson("sweetspot_windows", upstream=Text, place=Integer)
+profiles = _lesson("sweetspot_profiles", upstream=Text)

@@ -170,6 +170,8 @@ class Writer:
             meters=failed.meters | later.meters,
             timeline=failed.timeline | later.timeline,
             responses=failed.responses + later.responses,
+            windows=failed.windows | later.windows,
+            profiles=failed.profiles | later.profiles,
             heartbeat=True,
         )
         # A long backlog makes each attempt dear, so it is offered less often.

@@ -11,16 +11,17 @@ from serving.ledger.records import Row
 from serving.policy.attribution import COUNTER_LAG_S, Work, split
 from serving.policy.pricing import Usage
 from sweetspot import Profile
+from sweetspot.learning.windows import Stay, Window, Windows
 
 # A request's weight is known only when it ends, so an interval waits for the requests in it, but no longer than this.
-# After that, those still running are weighed as if they wrote at the pace of the recent ones.
+# After that, those still running are weighed as if they wrote at the speed of the recent ones.
 PATIENCE_S = 10.0
 STUCK_S = 120.0  # an idle GPU draws power too; dcgm-exporter refreshes every 30 s by default
 
 # For a profile with no times: a prompt token takes this fraction of an output token's time.
 _PROMPT_TOKEN_TIME = 1 / 200
 _FIRST_TOKENS_PER_S = 50.0
-_PACE_SMOOTHING = 0.1
+_SPEED_SMOOTHING = 0.1
 _IDLE_MEMORY_S = 60.0
 
 
@@ -33,6 +34,7 @@ class Flight:
     start_s: float
     extra_joules: float = 0.0
     writes: bool = True  # an embedding only reads
+    pace_s: float = 0.0
     first_token_s: float | None = None
     work: Work | None = None
     row: Row | None = None
@@ -68,6 +70,8 @@ class Attributor:
         self._last_s = now_s
         self._last_joules = energy_joules
         self._stuck = False
+        self._windows = Windows()
+        self._windows.metered(now_s, None)
 
     def begin(self, flight: Flight) -> None:
         self._flights[flight] = None
@@ -75,9 +79,13 @@ class Attributor:
     def end(self, flight: Flight, now_s: float, row: Row, prompts: int = 1, sequences: int = 1) -> None:
         flight.row = row
         prompt, output, cached = Usage(row.input_tokens, row.output_tokens, row.cached_tokens).each(prompts, sequences)
-        flight.work = work = _work(flight, now_s, prompt, output, cached, prompts, sequences)
-        if output > 1 and now_s > work.first_token_s:
-            self._tokens_per_s += _PACE_SMOOTHING * (output / (now_s - work.first_token_s) - self._tokens_per_s)
+        flight.work = work = _work(flight, now_s, prompt, output, cached, prompts, sequences, row.concurrency or 1)
+        times = flight.start_s, work.first_token_s, now_s
+        self._windows.ended(
+            Stay(*times, prompt, output, cached, prompts, sequences, flight.pace_s > 0, not flight.extra_joules)
+        )
+        if output > 1 and now_s > work.first_token_s and not flight.pace_s:
+            self._tokens_per_s += _SPEED_SMOOTHING * (output / (now_s - work.first_token_s) - self._tokens_per_s)
 
     def abandon(self, flight: Flight, now_s: float) -> None:
         """End a flight on which the engine did no work."""
@@ -98,13 +106,21 @@ class Attributor:
         interval = Interval(self._last_s, time_s, drawn)
         self._last_s, self._last_joules = time_s, energy_joules
         self._intervals.append(interval)
+        self._windows.metered(time_s, drawn)
         return interval
 
     def attribute(self, now_s: float, patience_s: float = PATIENCE_S) -> Iterator[Attributed]:
         """Split every interval that need not wait any longer."""
-        running_since = next((flight.start_s for flight in self._flights if flight.work is None), math.inf)
-        while self._intervals and self._intervals[0].end_s <= max(running_since, now_s - patience_s):
+        until_s = max(self._running_since_s(), now_s - patience_s)
+        while self._intervals and self._intervals[0].end_s <= until_s:
             yield self._attribute(self._intervals.popleft(), now_s)
+
+    def complete_windows(self) -> list[Window]:
+        """For learning: those since the last call whose requests have all ended."""
+        return list(self._windows.complete(self._running_since_s()))
+
+    def _running_since_s(self) -> float:
+        return next((flight.start_s for flight in self._flights if flight.work is None), math.inf)
 
     def remaining(self) -> list[Flight]:
         """Give up on the flights that no reading will complete."""
@@ -121,7 +137,7 @@ class Attributor:
             for flight in flights:
                 flight.whole = False
         else:
-            work = [flight.work or self._work_so_far(flight, now_s) for flight in flights]
+            work = [flight.work or self._work_so_far(flight, now_s, len(flights)) for flight in flights]
             shares, idle_joules = split(energy_joules, start_s, end_s, work, self.idle_watts)
             for flight, share in zip(flights, shares, strict=True):
                 flight.joules += share
@@ -135,20 +151,26 @@ class Attributor:
             del self._flights[flight]
         return Attributed(interval, idle_joules, landed)
 
-    def _work_so_far(self, flight: Flight, now_s: float) -> Work:
+    def _work_so_far(self, flight: Flight, now_s: float, load: int) -> Work:
         decoding_s = now_s - (flight.start_s if flight.first_token_s is None else flight.first_token_s)
-        return _work(flight, now_s, flight.input_tokens, self._tokens_per_s * decoding_s * flight.writes, 0, 1, 1)
+        tokens_per_s = min(self._tokens_per_s, 1 / flight.pace_s) if flight.pace_s else self._tokens_per_s
+        return _work(flight, now_s, flight.input_tokens, tokens_per_s * decoding_s * flight.writes, 0, 1, 1, load)
 
 
-def _work(flight: Flight, end_s: float, prompt: float, output: float, cached: float, prompts: int, n: int) -> Work:
+def _work(
+    flight: Flight, end_s: float, prompt: float, output: float, cached: float, prompts: int, n: int, load: float
+) -> Work:
+    times, duty = flight.profile.time, 1.0
+    if flight.pace_s and end_s > flight.start_s:
+        duty = min(1.0, times.request(prompt, output, load, cached) * load / (end_s - flight.start_s)) if times else 0.0
     first_token_s = flight.first_token_s
     if first_token_s is None:
-        times = flight.profile.time
         prefill = times.prefill(prompt, cached) if times else (prompt - cached) * _PROMPT_TOKEN_TIME
         decode = times.decode(prompt, output, 1) if times else output
+        decode = max(decode, output * flight.pace_s)
         first_token_s = flight.start_s + (end_s - flight.start_s) * (prefill / (prefill + decode) if decode else 1.0)
     energy = flight.profile.energy
     shared = energy.decode(prompt, output, math.inf)
     steps = energy.decode(prompt, output, 1) - shared
     reading = prompts * energy.prefill(prompt, cached) + flight.extra_joules
-    return Work(flight.start_s, first_token_s, end_s, reading, n * shared, n * steps)
+    return Work(flight.start_s, first_token_s, end_s, reading, n * shared, n * steps, duty)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from serving.ledger.records import TIMELINE_STEP_S, Batch, MeterHour, Row, TimelineStep
 from serving.metering.attributor import PATIENCE_S, Attributor, Flight
 from serving.metering.history import Series
+from serving.metering.learning import Learning
 from serving.metering.load import Load
 from serving.metering.poller import Poller
 
@@ -16,9 +17,14 @@ logger = logging.getLogger("sweetspot.meter")
 
 
 class Source:
-    """Counts the load on some GPUs and, given a meter, shares out their energy. `on_metered` gets each final share."""
+    """Counts the load on some GPUs and, given a meter, shares out their energy.
 
-    def __init__(self, meter: str | None, idle_watts: float | None, on_metered: Callable[[Row, float], None]) -> None:
+    `on_metered` gets each request with its final share, and what it is charged of that.
+    """
+
+    def __init__(
+        self, meter: str | None, idle_watts: float | None, on_metered: Callable[[Row, float, float], None]
+    ) -> None:
         self.meter, self._idle_watts = meter, idle_watts
         self.loads: dict[str, Load] = {}
         """By the name of each replica on these GPUs."""
@@ -26,6 +32,7 @@ class Source:
         self.watts: float | None = None
         self.healthy = True
         self.attributor: Attributor | None = None
+        self.learning: Learning | None = None
         self._on_metered = on_metered
         self._timeline = Series(TimelineStep, TIMELINE_STEP_S)
         self._hours = Series(MeterHour, 3600)
@@ -48,6 +55,11 @@ class Source:
             for step, part in self._timeline.over(self._ticked_s, now_s):
                 step.request_s += request_s * part
         self._ticked_s = now_s
+        windows = self.attributor.complete_windows() if self.attributor else ()
+        if self.learning:
+            self.learning.add(windows)
+            if pending and self.learning.unsaved:
+                self.learning.save(pending())
         steps, hours = self._timeline.changes(), self._hours.changes()
         if pending and (steps or hours):
             batch = pending()
@@ -114,7 +126,12 @@ class Source:
     def _land(self, flights: list[Flight]) -> None:
         for flight in flights:
             if flight.whole and flight.row:
-                self._on_metered(flight.row, flight.joules)
+                # The meter cannot tell a rest from a step. In doubt, a key must not pay for having accepted rests.
+                charge = min(flight.joules, flight.row.corrected_joules) if flight.pace_s else flight.joules
+                self._on_metered(flight.row, flight.joules, charge)
+                if charge < flight.joules and flight.work:
+                    for totals, part in [(self.totals, 1.0), *self._hours.over(flight.start_s, flight.work.end_s)]:
+                        totals.idle_joules += (flight.joules - charge) * part
             elif flight.joules:
                 for totals, _ in [(self.totals, 1.0), *self._hours.over(flight.start_s, flight.start_s)]:
                     totals.withheld_joules += flight.joules

@@ -34,11 +34,18 @@ def energy_object(model: Model, plan: Plan, usage: Usage, energy_joules: float, 
 
 def quote(model: Model, plan: Plan, concurrency: float | None, accounts: list[Account]) -> Json:
     """What a planned request costs if it writes as much as it may."""
-    pricing, correction = plan.pricing, fmean(account.correction.factor for account in accounts)
+    pricing = plan.pricing
+
+    def joules(usage: Usage) -> float:
+        return fmean(account.expected_joules(pricing, usage) for account in accounts)
+
     output_tokens = model.config.truncation.answer_tokens if plan.output_cap is None else plan.output_cap
     load = concurrency or pricing.concurrency
     usage = Usage(plan.input_tokens, output_tokens * pricing.sequences, plan.cached_tokens, load)
-    energy = energy_object(model, plan, usage, pricing.of(usage) * correction, correction)
+    metered = any(account.correction.learnt or account.learned for account in accounts)
+    energy = energy_object(
+        model, plan, usage, joules(usage), joules(usage) / (pricing.of(usage) or 1) if metered else 1
+    )
     energy["warnings"] += plan.warnings + ["output_assumed"] * (plan.output_cap is None)
     now = usage._replace(concurrency=max(a.load.in_flight for a in accounts) + max(1, pricing.sequences))
     return {
@@ -48,5 +55,5 @@ def quote(model: Model, plan: Plan, concurrency: float | None, accounts: list[Ac
         "cached_tokens": usage.cached_tokens,
         "output_tokens": usage.output_tokens,
         **energy,
-        "current_load": {"concurrency": now.concurrency, "energy_joules": pricing.of(now) * correction},
+        "current_load": {"concurrency": now.concurrency, "energy_joules": joules(now)},
     }

@@ -14,7 +14,7 @@ from serving.api.caller import JSON_TYPE, Caller
 from serving.api.dialects import Json
 from serving.api.events import EventStream
 from serving.api.overrun import Overrun
-from serving.engines.replica import NeverSent, Replica, returned_headers
+from serving.engines.replica import NeverSent, Pace, Replica, returned_headers
 from serving.errors import ApiError, Outcome
 from serving.pipeline.energy import energy_object
 from serving.pipeline.orders import Order
@@ -23,6 +23,7 @@ from serving.preparing.planner import Plan
 from serving.scheduling import Job, NoReplica, Slot
 
 _FAREWELL_S, _SLOW_READER_S = 5, 600
+_LONGEST_ANSWER_TOKENS = 32_768
 _COUNTED_CHARS = 16_000
 _ESTIMATE_MARGIN = 1.5  # by how much a prompt may exceed a count made without its tokenizer
 
@@ -80,6 +81,7 @@ class Exchange:
             conversation=plan.conversation,
             prompts=plan.pricing.prompts,
             choices=plan.pricing.choices,
+            pace_s=self._order.pace_ms / 1000 if self._order.pace_ms and model.paces else 0.0,
         )
         try:
             self._slot = await model.scheduler.acquire(job, self._unreachable, self._order.replica)
@@ -94,9 +96,12 @@ class Exchange:
         path = self._dialect.path + "?" * bool(order.request.query) + order.request.query
         headers = order.request.headers | dict([JSON_TYPE])
         self._replica = replica
-        self._ticket.dispatched(self._accounting.metering.accounts[replica.name])
+        pace = Pace(order.pace_ms, self._silent_tokens()) if replica.paces else None
+        self._ticket.dispatched(self._accounting.metering.accounts[replica.name], pace.ms if pace else 0.0)
         try:
-            self._response = response = await replica.send(self._caller, "POST", path, headers, self._payload(replica))
+            self._response = response = await replica.send(
+                self._caller, "POST", path, headers, self._payload(replica), pace
+            )
         except NeverSent:
             self._leave(None)
             self._unreachable.append(replica.name)
@@ -152,6 +157,12 @@ class Exchange:
         """Give back whatever is still held, at no charge."""
         self._leave(None)
         self._ticket.settle("error", None)
+
+    def _silent_tokens(self) -> int:
+        """How many tokens the engine may write before it sends anything."""
+        if self._order.body.get("stream"):
+            return 1
+        return self._plan.output_cap or self._model.planner.context_tokens or _LONGEST_ANSWER_TOKENS
 
     def _payload(self, replica: Replica) -> bytes:
         """The client's own bytes, unless something must change."""
@@ -218,11 +229,13 @@ class Exchange:
             self._note(answer.get("id") if answer else self._stream and self._stream.answer_id, usage)
         self._leave(usage.output_tokens // sequences if usage and sequences and outcome == "ok" else None)
         if usage is not None:
-            replica.note_speed(usage.output_tokens / max(1, sequences), ticket.engine_s)
+            if not ticket.pace_ms:
+                replica.note_speed(usage.output_tokens / max(1, sequences), ticket.engine_s)
             if usage.cached_tokens is None and sequences and model.config.prefix_cache:
                 warnings.append("cached_unknown")
         else:
-            written = self._written_tokens(answer, ticket.engine_s * replica.tokens_per_s)
+            tokens_per_s = min(replica.tokens_per_s, 1000 / ticket.pace_ms) if ticket.pace_ms else replica.tokens_per_s
+            written = self._written_tokens(answer, ticket.engine_s * tokens_per_s)
             usage = Usage(plan.input_tokens, written, None)
             total = plan.input_tokens + written
             self._counted = {"prompt_tokens": plan.input_tokens, "completion_tokens": written, "total_tokens": total}
@@ -239,7 +252,8 @@ class Exchange:
         energy = energy_object(model, plan, usage, row.corrected_joules, ticket.correction)
         if plan.video:
             energy["video"]["tower_joules"] *= encoded
-        energy["warnings"] += warnings
+        energy["warnings"] += warnings + ["pace_ignored"] * (self._order.pace_ms != ticket.pace_ms)
+        energy["pace_ms"] = ticket.pace_ms
         energy["request_id"], energy["held_s"] = ticket.id, round(self._held_s, 3)
         return energy
 

@@ -14,7 +14,9 @@ from serving.ledger.records import Key, Stored
 from serving.policy.limits import Limits
 from serving.preparing.planner import Plan, cannot_count
 from serving.preparing.video.parts import NO_VIDEO, has_video, hides_video, may_hold_video
+from sweetspot.pacing import MAX_PACE_MS, PACE_HEADER
 
+_PACE_HEADER = PACE_HEADER.encode()
 _LIMIT_HEADERS = (b"x-sweetspot-max-input-tokens", b"x-sweetspot-max-joules", b"x-sweetspot-max-joules-per-token")
 
 
@@ -27,6 +29,7 @@ class Order:
     model: Model
     plan: Plan
     deadline_s: float | None
+    pace_ms: float
     reserved_input_tokens: int
     replica: str | None
     """The only one that can answer it, since it holds the response that this one continues."""
@@ -95,7 +98,8 @@ def _order(request: Request, body: Json, model: Model, plan: Plan, history: Stor
     # Holding gathers requests to share decode steps, and an embedding has none.
     deadline_s = _deadline_s(request, model, body) if plan.pricing.choices else None
     replica = history.upstream if history and history.upstream in model.replicas else None
-    return Order(request, body, model, plan, deadline_s, reserved, replica)
+    pace_ms = _pace_ms(request, model) if plan.pricing.choices else 0.0
+    return Order(request, body, model, plan, deadline_s, pace_ms, reserved, replica)
 
 
 def _tokens(history: Stored | None) -> int:
@@ -117,3 +121,13 @@ def _deadline_s(request: Request, model: Model, body: Json) -> float | None:
     if key is not None and key.deadline_s is not None and tier in (None, "auto", "flex"):
         return key.deadline_s or None
     return model.config.scheduling.flex_deadline_s if tier == "flex" else None
+
+
+def _pace_ms(request: Request, model: Model) -> float:
+    """The header's, or else the key's, or else the model's."""
+    asked, key = request.number(_PACE_HEADER, allow_zero=True), request.key
+    if asked is None:
+        return model.config.pace_ms if key is None or key.pace_ms is None else key.pace_ms
+    if asked > MAX_PACE_MS:
+        raise invalid(PACE_HEADER, f"at most {MAX_PACE_MS}")
+    return asked

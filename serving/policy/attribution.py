@@ -19,6 +19,8 @@ class Work(NamedTuple):
     """Decoding, less the reading of the weights."""
     step_joules: float
     """Reading the weights for each of its tokens, which it shares with whoever else is decoding."""
+    duty: float = 1.0
+    """The share of its time in which the engine worked. It is below 1 only for a paced request."""
 
 
 class Split(NamedTuple):
@@ -31,14 +33,17 @@ class Split(NamedTuple):
 def split(energy_joules: float, start_s: float, end_s: float, work: Sequence[Work], idle_watts: float | None) -> Split:
     """Split the energy between two readings.
 
-    Time with nothing in flight is idle, at `idle_watts` or the interval's mean power, whichever is lower.
-    The rest goes to the requests by the joules that the profile expects of each within the interval.
+    Time with nothing in flight is idle, and so are a pace's rests, at `idle_watts` or the interval's mean power,
+    whichever is lower. The remainder goes to the requests by the joules that the profile expects of each within it.
     """
     since = start_s - COUNTER_LAG_S
     spans = [(max(w.start_s, since), min(w.end_s, end_s)) for w in work]
     busy_s = _covered_s(spans)
     if busy_s == 0:
         return Split([0.0] * len(work), energy_joules)
+    if duties := [w.duty for w, (a, b) in zip(work, spans, strict=True) if w.duty < 1 and b > a]:
+        paced_s = busy_s - _covered_s([span for w, span in zip(work, spans, strict=True) if w.duty >= 1])
+        busy_s -= paced_s * (1 - sum(duties) / len(duties))
 
     decoding = [(max(w.first_token_s, since), min(w.end_s, end_s)) for w in work]
     decoding_s = _covered_s(decoding)

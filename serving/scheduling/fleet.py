@@ -1,7 +1,8 @@
 """What each replica is doing, as far as the profile can tell from what was sent to it."""
 
 import bisect
-from collections import OrderedDict
+import math
+from collections import Counter, OrderedDict
 from collections.abc import Hashable
 
 from serving.config import SchedulingSettings
@@ -13,20 +14,21 @@ _REMEMBERED_CONVERSATIONS = 50_000
 
 
 class _Replica:
-    """Counts decode steps at the pace that the profile predicts for the requests in flight."""
+    """Counts decode steps at the speed that the profile predicts for the requests in flight, or at their pace."""
 
     def __init__(self, time: Cost) -> None:
         self.entries: set[Entry] = set()
         self.sequences = self.urgent = 0
         self._time = time
         self._own_s = 0.0
-        self._pace()
+        self._paces: Counter[float] = Counter()
+        self._retime()
         self._steps = self._last_step = self._at_s = 0.0
 
     def steps_left(self, now_s: float) -> float:
         if not self.entries:
             return 0.0
-        return max(1.0, self._last_step - self._steps - (now_s - self._at_s) / self.token_s)
+        return max(1.0, self._last_step - self._steps - (now_s - self._at_s) / self._step_s)
 
     def add(self, entry: Entry, now_s: float) -> None:
         self._count_to(now_s)
@@ -36,7 +38,8 @@ class _Replica:
         self.sequences += entry.job.sequences
         self.urgent += not entry.can_wait
         self._own_s += entry.token_s
-        self._pace()
+        self._paces[entry.job.pace_s] += 1
+        self._retime()
 
     def remove(self, entry: Entry, now_s: float) -> None:
         self._count_to(now_s)
@@ -44,17 +47,22 @@ class _Replica:
         self.sequences -= entry.job.sequences
         self.urgent -= not entry.can_wait
         self._own_s = self._own_s - entry.token_s if self.entries else 0.0
-        self._pace()
+        self._paces[entry.job.pace_s] -= 1
+        if not self._paces[entry.job.pace_s]:
+            del self._paces[entry.job.pace_s]
+        self._retime()
         if entry.last_step >= self._last_step:
             self._last_step = max((each.last_step for each in self.entries), default=0.0)
 
-    def _pace(self) -> None:
-        """The time a token, with the step as large as one more request would make it."""
+    def _retime(self) -> None:
+        """The time a token at full speed, with the step as large as one more request would make it."""
         self.token_s = max(1e-6, self._time.step_at(self.sequences + 1) + self._own_s)
+        self.pace_s = min(self._paces, default=0.0)
+        self._step_s = max(self.token_s, self.pace_s)
 
     def _count_to(self, now_s: float) -> None:
         if self.entries:
-            self._steps += (now_s - self._at_s) / self.token_s
+            self._steps += (now_s - self._at_s) / self._step_s
         self._at_s = now_s
 
 
@@ -143,9 +151,14 @@ class Fleet:
             joules = own_joules[at_home] + self._step_joules * max(0.0, tokens - replica.steps_left(now_s))
             has_room = replica.sequences <= most_beside
             options.append(Option(index, joules, replica.token_s + token_s[at_home], has_room, at_home))
-        if self._settings.target_token_ms is not None:
-            return pack(options, self._settings.target_token_ms / 1000)
+        if self._settings.target_token_ms is not None or entry.job.pace_s:
+            return pack(options, self._limit_s(entry))
         return pack(options, float("inf")) if entry.can_wait else balance(options)
+
+    def _limit_s(self, entry: Entry) -> float:
+        """A pace is a target too: the request is packed wherever its tokens would come that quickly."""
+        target_s = (self._settings.target_token_ms or math.inf) / 1000
+        return min(target_s, entry.job.pace_s or math.inf)
 
     def _token_s(self, entry: Entry, cached_tokens: float) -> float:
         """What the request adds to every token's time, with the pause for its prompt spread over its life."""

@@ -23,6 +23,7 @@ class Job:
     conversation: Hashable = None
     prompts: int = 1
     choices: int = 1
+    pace_s: float = 0.0
 
     @property
     def sequences(self) -> int:

@@ -108,9 +108,9 @@ class _Site:
             self._start(self._turn, row, now_s)
             self._turn = (self._turn + 1) % len(self._engines)
             return
-        inputs, outputs, cached, _ = self._lengths[row]
+        inputs, outputs, cached, pace_s = self._lengths[row]
         cap = outputs if known_lengths else None
-        job = Job(input_tokens=inputs, output_tokens=cap, cached_tokens=cached, deadline_s=deadline_s)
+        job = Job(input_tokens=inputs, output_tokens=cap, cached_tokens=cached, deadline_s=deadline_s, pace_s=pace_s)
         entry = self._dispatcher.enter(job, now_s)
         self._rows[entry] = row
         self._send(self._dispatcher.submit(entry), now_s)

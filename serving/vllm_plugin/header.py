@@ -13,6 +13,9 @@ from sweetspot.pacing import PACE_HEADER, checked_pace_ms
 Message = MutableMapping[str, Any]
 Send = Callable[[Message], Awaitable[None]]
 
+MIDDLEWARE_NAME = "serving.vllm_plugin.PaceHeader"
+FACTS_PATH = "/sweetspot/engine"
+
 _HEADER = PACE_HEADER.encode()
 _pace_ms: ContextVar[float | None] = ContextVar("pace_ms", default=None)
 
@@ -25,23 +28,26 @@ class PaceHeader:
         hooks.pace_generations(_pace_ms.get)
 
     async def __call__(self, scope: Message, receive: object, send: Send) -> None:
-        given = dict(scope.get("headers", ())).get(_HEADER)
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        if scope["path"] == FACTS_PATH:
+            return await _answer(200, hooks.facts(scope["app"]), send)
+        given = dict(scope["headers"]).get(_HEADER)
         try:
             _pace_ms.set(None if given is None else checked_pace_ms(given.decode("latin-1"), PACE_HEADER))
         except InputError as error:
-            if scope["type"] == "http":
-                return await _refuse(str(error), send)
+            refusal = {"message": str(error), "type": "BadRequestError", "param": PACE_HEADER, "code": 400}
+            return await _answer(400, {"error": refusal}, send)
 
         async def announcing(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message.get("headers", ()), self._announcement]
             await send(message)
 
-        announce = scope.get("method") == "GET" and hooks.is_paced(scope["app"])
+        announce = scope["method"] == "GET" and hooks.is_paced(scope["app"])
         return await self._app(scope, receive, announcing if announce else send)
 
 
-async def _refuse(message: str, send: Send) -> None:
-    error = {"message": message, "type": "BadRequestError", "param": PACE_HEADER, "code": 400}
-    await send({"type": "http.response.start", "status": 400, "headers": [(b"content-type", b"application/json")]})
-    await send({"type": "http.response.body", "body": json.dumps({"error": error}).encode()})
+async def _answer(status: int, body: object, send: Send) -> None:
+    await send({"type": "http.response.start", "status": status, "headers": [(b"content-type", b"application/json")]})
+    await send({"type": "http.response.body", "body": json.dumps(body, default=str).encode()})

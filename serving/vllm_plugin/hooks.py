@@ -122,6 +122,24 @@ def is_paced(app: Any) -> bool:
     return bool(app.state.vllm_config.scheduler_config.scheduler_cls == SCHEDULER_NAME)
 
 
+def facts(app: Any) -> dict[str, Any]:
+    """What `sweetspot serve --launch` needs to know, however vLLM was told it."""
+    config = app.state.vllm_config
+    model, kv_dtype = config.model_config, config.cache_config.cache_dtype
+    return {
+        "name": model.served_model_name,
+        "tokenizer": model.tokenizer,
+        "config": model.hf_config.to_dict(),
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "quantization": model.quantization,
+        "kv_dtype": None if kv_dtype == "auto" else kv_dtype,
+        "prefix_cache": bool(config.cache_config.enable_prefix_caching),
+        "max_batch": config.scheduler_config.max_num_seqs,
+        "device": config.device_config.device_type,
+        "gpus": config.parallel_config.world_size,
+    }
+
+
 def pace_generations(current_pace_ms: Callable[[], float | None]) -> None:
     """Have the HTTP server give each generation the pace, if any, of the HTTP request that starts it."""
     from vllm import SamplingParams

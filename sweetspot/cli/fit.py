@@ -8,6 +8,7 @@ import click
 
 from sweetspot.cli.options import ListOf, Number
 from sweetspot.cli.output import figure, json_option, print_json, print_rows, print_table, warn
+from sweetspot.errors import InputError
 from sweetspot.fitting.environment import common_environment
 from sweetspot.fitting.fit import Fit, fit_profile
 from sweetspot.fitting.importers import read_runs
@@ -24,13 +25,15 @@ _PATH = click.Path(path_type=Path)
 
 
 @click.command("fit")
-@click.argument("files", nargs=-1, required=True, type=_PATH)
+@click.argument("files", nargs=-1, type=_PATH)
 @click.option("-o", "--output", type=_PATH, help="Where to write the profile.")
 @click.option("--name", help="The profile's name, by custom MODEL@GPU-ENGINE.  [default: the file's]")
 @click.option("--idle-watts", type=Number(0, 1e6, min_open=True), help="Idle power with the model loaded.")
 @click.option("--select", metavar="MODEL", help="The model to take from the paper's dataset.zip.")
 @click.option("--power-log", type=_PATH, help="An nvidia-smi log that covers the results of vllm bench serve.")
 @click.option("--power-gpus", type=ListOf(click.IntRange(0)), help="The indices that count in the power log.")
+@click.option("--ledger", metavar="FILE_OR_URL", help="Fit to the metered traffic in a gateway's ledger instead.")
+@click.option("--upstream", metavar="NAME", help="Whose traffic, if the ledger has several metered upstreams.")
 @json_option
 def command(
     files: tuple[Path, ...],
@@ -40,12 +43,23 @@ def command(
     select: str | None,
     power_log: Path | None,
     power_gpus: list[int] | None,
+    ledger: str | None,
+    upstream: str | None,
     as_json: bool,
 ) -> None:
-    """Fit a profile to measured runs.
+    """Fit a profile to measured runs, or to live traffic.
 
     FILES are CSV runs, the paper's dataset.zip, trtllm-bench reports or results of vllm bench serve.
     """
+    if ledger is not None:
+        if files or idle_watts or select or power_log:
+            raise InputError("--ledger takes no FILES, --idle-watts, --select or --power-log. Leave them out.")
+        from sweetspot.cli.fit_ledger import fit_ledger
+
+        fit_ledger(ledger, upstream, name, output, as_json)
+        return
+    if not files or upstream is not None:
+        raise InputError("Give FILES of measured runs, or --ledger. --upstream goes with --ledger.")
     runs = read_runs(files, select=select, power_log=power_log, gpus=power_gpus, warn=warn)
     environment = common_environment(files)
     if idle_watts:

@@ -10,6 +10,7 @@ from serving.ledger import keys
 from serving.ledger.budgets import PERIODS, Budget
 from serving.ledger.database import opened
 from serving.ledger.records import KEY_CACHE_S
+from sweetspot.cli.options import PACE_MS
 from sweetspot.cli.output import figure, json_option, print_json, print_table
 from sweetspot.errors import InputError
 from sweetspot.quantities import parse_joules
@@ -28,6 +29,7 @@ ledger_option = click.option(
 
 def _limit_options(function: Command) -> Command:
     for option in (
+        click.option("--pace-ms", type=PACE_MS, help="The time between tokens that is good enough; 0 is full speed."),
         click.option("--deadline-s", type=float, help="How long the key's requests may be held, by default."),
         click.option("--per", type=click.Choice(PERIODS), help="The budget's period, in UTC.  [default: total]"),
         click.option("--budget-joules", type=float, help="The budget in joules."),
@@ -50,14 +52,21 @@ def command() -> None:
 @ledger_option
 @json_option
 def add(
-    name: str, team: str | None, admin: bool, deadline_s: float | None, ledger: str, as_json: bool, **limit: Any
+    name: str,
+    team: str | None,
+    admin: bool,
+    deadline_s: float | None,
+    pace_ms: float | None,
+    ledger: str,
+    as_json: bool,
+    **limit: Any,
 ) -> None:
     """Make a key and print its secret, which is shown only this once."""
     budget = _budget(**limit)
     keys.check_key(name, team, deadline_s)
+    details: dict[str, Any] = {"team": team, "admin": admin, "deadline_s": deadline_s, "pace_ms": pace_ms}
     with opened(ledger, create=True) as database:
-        secret = keys.add_key(database, name, team=team, admin=admin, budget=budget, deadline_s=deadline_s)
-    details: dict[str, Any] = {"team": team, "admin": admin, "deadline_s": deadline_s}
+        secret = keys.add_key(database, name, budget=budget, **details)
     details |= {"budget_joules": budget and budget.joules, "budget_period": budget and budget.period}
     _finish(
         f"Added {name!r}, with {f'a budget of {budget}' if budget else 'no budget'}.", as_json, name, secret, **details
@@ -78,7 +87,7 @@ def list_(ledger: str, as_json: bool) -> None:
     elif not listing:
         click.echo("The ledger has no keys, so its gateways ask for none.")
     else:
-        columns = ("name", "team", "status", "budget", "spent", "reserved", "resets", "deadline")
+        columns = ("name", "team", "status", "budget", "spent", "reserved", "resets", "deadline", "pace")
         print_table(columns, map(_cells, listing), text_columns=3)
         if codes := sorted({code for key in listing for code in key["warnings"]}):
             click.echo(f"\n* Has requests with {' or '.join(codes)}: the profile may not describe the engine.")
@@ -89,20 +98,31 @@ def list_(ledger: str, as_json: bool) -> None:
 @_limit_options
 @click.option("--no-budget", is_flag=True, help="Remove the budget.")
 @click.option("--no-deadline", is_flag=True, help="Remove the default deadline.")
+@click.option("--no-pace", is_flag=True, help="Remove the pace, so that the model's applies.")
 @ledger_option
 @json_option
 def update(
-    name: str, deadline_s: float | None, no_budget: bool, no_deadline: bool, ledger: str, as_json: bool, **limit: Any
+    name: str,
+    deadline_s: float | None,
+    pace_ms: float | None,
+    no_budget: bool,
+    no_deadline: bool,
+    no_pace: bool,
+    ledger: str,
+    as_json: bool,
+    **limit: Any,
 ) -> None:
-    """Replace a key's budget or deadline. What it has spent in the period still counts."""
+    """Replace a key's budget, deadline or pace. What it has spent in the period still counts."""
     budget = _budget(**limit)
-    if (budget and no_budget) or (deadline_s is not None and no_deadline):
-        raise InputError("a limit is both set and removed; drop --no-budget or --no-deadline")
+    if (budget and no_budget) or (deadline_s is not None and no_deadline) or (pace_ms is not None and no_pace):
+        raise InputError("a limit is both set and removed; drop --no-budget, --no-deadline or --no-pace")
     changes = keys.budget_columns(budget) if budget or no_budget else {}
     if deadline_s is not None or no_deadline:
         changes["deadline_s"] = deadline_s
+    if pace_ms is not None or no_pace:
+        changes["pace_ms"] = pace_ms
     if not changes:
-        raise InputError("there is nothing to change; give --budget, --no-budget, --deadline-s or --no-deadline")
+        raise InputError("there is nothing to change; give --budget, --deadline-s or --pace-ms, or its --no- form")
     with opened(ledger) as database:
         keys.change_key(database, name, **changes)
     _finish(f"Updated {name!r}{f': its budget is {budget}' if budget else ''}.", as_json, name)
@@ -160,4 +180,5 @@ def _cells(key: dict[str, Any]) -> tuple[str, ...]:
         figure(key["reserved_joules"], "J") if budgeted else "",
         key["resets_at"] or "",
         "" if key["deadline_s"] is None else f"{key['deadline_s']:g} s",
+        "" if key["pace_ms"] is None else f"{key['pace_ms']:g} ms",
     )

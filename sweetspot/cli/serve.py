@@ -2,6 +2,7 @@
 
 import logging
 import signal
+import socket
 import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from sweetspot.cli.options import PACE_MS
 from sweetspot.errors import InputError
 from sweetspot.profile import DEFAULT_PROFILE
 from sweetspot.profile_file import load_profile
@@ -29,7 +31,15 @@ _TRUNCATION = ("max_input_tokens", "max_joules", "max_joules_per_token", "plan_c
     help="An engine's base URL, ending in /v1; repeat it for replicas.  [default: start the embedded engine]",
 )
 @click.option("--upstream-key-env", metavar="VARIABLE", help="The environment variable that holds the engine's key.")
-@click.option("--model", metavar="ID_OR_FOLDER", help="The embedded engine's model.  [default: SmolLM2-135M-Instruct]")
+@click.option("--launch", type=click.Choice(["vllm"]), help="Start this engine for --model, with pacing and a meter.")
+@click.option(
+    "--model",
+    metavar="ID_OR_FOLDER",
+    help="The model to launch, or the embedded engine's.  [default there: SmolLM2-135M-Instruct]",
+)
+@click.option("--engine-args", metavar='"..."', help="More arguments for the launched engine.")
+@click.option("--no-low-idle", is_flag=True, default=None, help="Let the launched engine keep top clocks while idle.")
+@click.option("--pace-ms", type=PACE_MS, metavar="MS", help="The time between tokens that is good enough.")
 @click.option("--config", type=click.Path(path_type=Path), help="A YAML or JSON file; flags override it.")
 @click.option("--host", metavar="ADDRESS", help="Where to listen.  [default: 127.0.0.1]")
 @click.option("--port", type=click.IntRange(0, 65535), metavar="N", help="[default: 8080]")
@@ -74,11 +84,15 @@ def command(**flags: Any) -> None:
     flags = {name: value for name, value in flags.items() if value not in (None, ())}
     path: Path | None = flags.get("config")
     fields = {} if path is None else read_config(path)
+    if "launch" in flags:
+        fields = _for_launch(fields, flags)
+    elif stray := next((name for name in ("engine_args", "no_low_idle") if name in flags), None):
+        raise InputError(f"--{stray.replace('_', '-')} needs --launch vllm.")
     embedded = "models" not in fields and "upstream" not in flags
     if embedded and path is not None:
         validate(fields, str(path))
-    if "model" in flags and not embedded:
-        raise InputError("--model is for the embedded engine. Leave it out, or leave out --upstream and --config.")
+    if "model" in flags and not embedded and "launch" not in flags:
+        raise InputError("--model is for the embedded engine or --launch. Leave it out, or --upstream and --config.")
     config = validate(_with_flags(fields, flags), "the options" if path is None else str(path))
     for model in config.models:
         load_profile(model.profile)
@@ -86,7 +100,32 @@ def command(**flags: Any) -> None:
     _log_to_stderr()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while starting; the server has handlers of its own
     with suppress(KeyboardInterrupt), claim_port(config.host, config.port) as listener, ExitStack() as engine:
-        run(_start_embedded(config, flags.get("model"), engine) if embedded else config, listener)
+        if "launch" in flags:
+            _launch_and_run(config, flags, listener)
+        else:
+            run(_start_embedded(config, flags.get("model"), engine) if embedded else config, listener)
+
+
+def _for_launch(fields: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """The config, with a place in its one model for the engine that is to come."""
+    if "model" not in flags or "upstream" in flags or "upstream_key_env" in flags:
+        raise InputError("--launch needs --model, and takes no --upstream or --upstream-key-env.")
+    models = fields.get("models") or [{}]
+    if not isinstance(models, list) or len(models) > 1 or not isinstance(models[0], dict) or "upstreams" in models[0]:
+        raise InputError(f"With --launch, {flags['config']} may list one model, which has no upstreams.")
+    upstream = {"url": _NOT_STARTED_YET, "meter": flags.pop("meter", [None])[-1]}
+    return fields | {"models": [models[0] | {"upstreams": [upstream]}]}
+
+
+def _launch_and_run(config: "GatewayConfig", flags: dict[str, Any], listener: socket.socket) -> None:
+    from serving import launch
+    from serving.server import run
+
+    try:
+        with launch.vllm(flags["model"], flags.get("engine_args", ""), "no_low_idle" not in flags, config) as engine:
+            run(engine.described_in(config), listener)
+    except launch.EngineStopped as error:
+        raise click.ClickException(str(error)) from None
 
 
 def _with_flags(fields: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
@@ -106,7 +145,7 @@ def _with_flags(fields: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]
         return (section or {}) | given if isinstance(section, dict | None) else section
 
     if isinstance(fields["models"], list):
-        fields["models"] = [override(model, "profile", "tokenizer") for model in fields["models"]]
+        fields["models"] = [override(model, "profile", "tokenizer", "pace_ms") for model in fields["models"]]
         for model in fields["models"]:
             if isinstance(model, dict):
                 model["truncation"] = override(model.get("truncation"), *_TRUNCATION)

@@ -17,7 +17,6 @@ LEAST_WORK_S = 10.0
 HALF_LIFE_S = 300.0
 _TERMS = ("fixed", "input", "input_squared", "cached", "step", "expert_step", "output", "input_output")
 _OLD_WEIGHT = 0.01  # old windows still speak for the loads that recent ones lack
-_USUAL_EXPERT_SHARE = 1 / 16
 _BASE_SHARE = 0.3  # of a step's power, for a profile that does not know its idle power
 _STEP_WATTS = 450  # for a profile with no times
 _FORM_ERROR = 0.05  # what the equation itself misses, as the sweeps' held-out runs show
@@ -71,6 +70,9 @@ def learn(windows: Iterable[Window], start: Profile, half_life_s: float = HALF_L
         unidentified_terms=tuple(term for term in untold if share or term != "expert_step"),
         warnings=(),
         observations=(),
+        kv_capacity_tokens=None,  # the start may be another model's, and traffic does not show these
+        context_tokens=None,
+        gpus_to_fit=None,
     )
 
 
@@ -95,12 +97,12 @@ def _ranges(windows: list[Window]) -> FittedRange:
     used = [each for each in windows if each.longest]
     least, most = np.min([each.shortest for each in used], axis=0), np.max([each.longest for each in used], axis=0)
     inputs, outputs, cached = ((max(1.0, a), max(1.0, b)) for a, b in zip(least.tolist(), most.tolist(), strict=True))
-    loads = [round(each.concurrency, 1) for each in used]
+    loads = [round(float(each.concurrency), 1) for each in used]
     return FittedRange(inputs, outputs, (min(loads), max(loads)), (0, cached[1] if most[2] else 0))
 
 
 def _relative_error(solution: Solution, energy: Floats, times: Floats, ranges: FittedRange, share: float) -> float:
-    """The 90% range of the worst-known corner of the fitted range."""
+    """The 90% range at a typical corner of the fitted range."""
     errors = []
     for i, o, b in itertools.product(*ranges[:3]):
         work = np.array(_work(Window(0, 0, 0, 1, i, i * i, 0, o / b, o, o * (i + o / 2)), share))

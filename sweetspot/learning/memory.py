@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from sweetspot.learning.windows import Window
 
-PER_LOAD = 100
+PER_LOAD = 150
 _LOADS = 11  # idle, then each doubling of the concurrency from 1 to 512 and above
 _PLACES = 2 * _LOADS * PER_LOAD
 

@@ -11,7 +11,7 @@ _ROUNDS = 6
 _HUBER = 1.5  # beyond this many standard deviations, a window's pull stops growing
 _LEAST_NOISE = 0.02
 _DOUBT = 0.7  # how far a term may be from its guess, as a share of the guess
-_DOUBT_OF_WHOLE = 0.05  # and at least this far, as a share of all that was measured
+_DOUBT_OF_WHOLE = 0.03  # and at least this far, as a share of all that was measured
 
 
 class Solution(NamedTuple):

@@ -1,14 +1,16 @@
 """Cut metered traffic into windows, and count the work in each. No I/O and no clock."""
 
+import bisect
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-WINDOW_S = 2.0  # NVML's counter moves every 100 ms, so a shorter window would be mostly rounding
+WINDOW_S = 1.0  # NVML's counter moves every 100 ms, so a shorter window would be mostly rounding
 _COUNTER_DELAY_S = 0.05  # how old its reading is, on average
-_MOST_WAITING = 1800  # windows that wait for a long request to end
+_MOST_WAITING = 3600  # windows that wait for a long request to end
+_PAUSED_BY_PROMPT = 0.9  # not 1, since a request may also be waiting in a queue for its first token
 
 
 class Stay(NamedTuple):
@@ -67,9 +69,11 @@ class Windows:
 
     def __init__(self) -> None:
         self._open: deque[_Open] = deque(maxlen=_MOST_WAITING)
+        # Decoding stops while a prompt is read. These are times, and the seconds of decoding up to each.
+        self._knots: deque[tuple[float, float]] = deque(maxlen=2 * _MOST_WAITING)
 
-    def metered(self, start_s: float, end_s: float, joules: float | None) -> None:
-        """Give every interval between readings, in order. `joules` is None if the meter failed."""
+    def metered(self, end_s: float, joules: float | None) -> None:
+        """Give every reading, with the joules since the one before, or None if they are unknown."""
         if not self._open:
             self._open.append(_Open(end_s - _COUNTER_DELAY_S))
             return
@@ -86,21 +90,48 @@ class Windows:
             window.stays.append(stay)
 
     def complete(self, running_since_s: float) -> Iterator[Window]:
-        """The windows that ended before the oldest running request began. `ended_at` is on the readings' clock."""
-        while len(self._open) > 1 and self._open[0].end_s <= running_since_s:
-            window = self._open.popleft()
+        """The windows that no running request bears on. Their `ended_at` is on the readings' clock."""
+        knots = self._knots
+        for window in self._open:
+            if window.end_s == math.inf or window.end_s > running_since_s:
+                break
+            if not knots:
+                knots.append((window.start_s, 0.0))
+            if window.end_s > knots[-1][0]:
+                reading_s = _integral_of_mean(
+                    [_within(window, stay.start_s, stay.first_token_s, 1) for stay in window.stays]
+                )
+                knots.append((window.end_s, knots[-1][1] + window.end_s - knots[-1][0] - _PAUSED_BY_PROMPT * reading_s))
+        known_s = math.inf if running_since_s == math.inf else knots[-1][0] if knots else -math.inf
+        while len(self._open) > 1 and (window := self._open[0]).end_s <= known_s:
+            if any(stay.end_s > known_s for stay in window.stays):
+                return
+            self._open.popleft()
             if window.joules > 0 and all(stay.described for stay in window.stays):
-                yield _counted(window)
+                yield _counted(window, self._decoding_s)
+
+    def _decoding_s(self, time_s: float) -> float:
+        after = bisect.bisect(self._knots, (time_s,))
+        if not 0 < after < len(self._knots):
+            edge_s, seconds = self._knots[-1 if after else 0]
+            return seconds + time_s - edge_s
+        (start_s, before), (end_s, later) = self._knots[after - 1], self._knots[after]
+        return before + (later - before) * (time_s - start_s) / (end_s - start_s)
 
 
-def _counted(span: _Open) -> Window:
+def _within(window: _Open, start_s: float, end_s: float, value: float) -> tuple[float, float, float]:
+    return max(start_s, window.start_s), min(end_s, window.end_s), value
+
+
+def _counted(span: _Open, clock: Callable[[float], float]) -> Window:
     since_s, until_s = span.start_s, span.end_s
     window = Window(until_s - since_s, span.joules, ended_at=until_s)
-    flying, decoding = [], []
+    flying, decoding, since, until = [], [], clock(since_s), clock(until_s)
     for stay in span.stays:
         start_s, first_s, end_s, i, o, c, prompts, sequences, paced, _ = stay
         read = prompts * (_done(start_s, first_s, until_s) - _done(start_s, first_s, since_s))
-        before, after = o * _done(first_s, end_s, since_s), o * _done(first_s, end_s, until_s)
+        first, end = clock(first_s), clock(end_s)
+        before, after = o * _done(first, end, since), o * _done(first, end, until)
         window.prompts += read
         window.fresh_tokens += read * (i - c)
         window.fresh_pairs += read * (i * i - c * c)
@@ -108,9 +139,9 @@ def _counted(span: _Open) -> Window:
         window.output_tokens += sequences * (after - before)
         window.context_tokens += sequences * (after - before) * (i + (before + after) / 2)
         window.paced |= paced
-        flying.append((max(start_s, since_s), min(end_s, until_s), 1.0))
-        if end_s > first_s and o:
-            decoding.append((max(first_s, since_s), min(end_s, until_s), o / (end_s - first_s)))
+        flying.append(_within(span, start_s, end_s, 1))
+        if end > first and o:
+            decoding.append((max(first, since), min(end, until), o / (end - first)))
         else:
             window.steps += after - before
     window.in_flight_s = _integral_of_mean(flying)

@@ -32,7 +32,8 @@ class SimulatedEngine:
     A prompt's length is its number of words. The meter is TensorRT-LLM's `/energy_metrics`.
     """
 
-    def __init__(self, token_s=0.002, idle_watts=100.0, profile=PROFILE):
+    def __init__(self, token_s=0.002, idle_watts=100.0, profile=PROFILE, paces=False):
+        self._announcement = {"x-sweetspot-pace-ms": "0"} if paces else {}
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}/v1"
         self.meter = f"trtllm:{self.url}"
@@ -75,7 +76,9 @@ class SimulatedEngine:
         asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
     async def _models(self, _):
-        return web.json_response({"object": "list", "data": [{"id": "Llama-3.1-8B", "owned_by": "vllm"}]})
+        return web.json_response(
+            {"object": "list", "data": [{"id": "Llama-3.1-8B", "owned_by": "vllm"}]}, headers=self._announcement
+        )
 
     async def _energy(self, _):
         return web.json_response({"total_energy_j": self.counter()}, status=200 if self.meter_works else 503)
@@ -105,7 +108,7 @@ class SimulatedEngine:
             if stream is not None:
                 await stream.prepare(request)
             for _ in range(output):
-                await asyncio.sleep(self.token_s)
+                await asyncio.sleep(max(self.token_s, float(request.headers.get("x-sweetspot-pace-ms", 0)) / 1000))
                 token_joules = self._cost.decode(prompt, output, self.running) / output
                 self._joules += max(0.0, token_joules - self._idle_watts * self.token_s / self.running)
                 if stream is not None:

@@ -83,7 +83,7 @@ class Engine:
         self.abandoned_at = []
         self.handler = self.generate
         self.models = {"object": "list", "data": [{"id": MODEL, "object": "model", "created": 1, "owned_by": "test"}]}
-        self.health_status = 200
+        self.health_status, self.get_headers = 200, {}
         self.prompt_tokens, self.output_tokens, self.cached_tokens = 512, 8, 0
         self.gather = 1
         """Answers wait until this many requests have come."""
@@ -110,7 +110,7 @@ class Engine:
 
     async def _handle(self, request):
         if request.path in ("/v1/models", "/health"):
-            return web.json_response(self.models, status=self.health_status)
+            return web.json_response(self.models, status=self.health_status, headers=self.get_headers)
         headers = {name.lower(): value for name, value in request.headers.items()}
         self.seen.append(Seen(request.method, request.raw_path, headers, await request.read(), time.monotonic()))
         try:

@@ -20,6 +20,11 @@ class Launch:
     """The user's own, which come after the launcher's and so override them."""
 
     @property
+    def modules(self) -> Path:
+        """A folder from which the engine can import, even if it is installed in another environment."""
+        return self.scratch / "python"
+
+    @property
     def address(self) -> list[str]:
         return ["--host", "127.0.0.1", "--port", str(self.port)]
 

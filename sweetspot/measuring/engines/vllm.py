@@ -1,6 +1,5 @@
 """`vllm serve`."""
 
-import os
 import shutil
 from pathlib import Path
 
@@ -16,7 +15,8 @@ def command(launch: Launch) -> tuple[list[str], str]:
     if launch.random_weights:
         line += ["--load-format", "dummy"]
         if _may_have_experts(launch.model):
-            line = _with_gaussian_weights(line, launch.scratch)
+            shutil.copyfile(Path(__file__).with_name("gaussian_weights.py"), launch.modules / "sweetspot_weights.py")
+            line += ["--worker-extension-cls", "sweetspot_weights.Extension"]
     if launch.tokenizer:
         line += ["--tokenizer", launch.tokenizer]
     return [*line, *launch.arguments], launch.model
@@ -27,10 +27,3 @@ def _may_have_experts(model: str) -> bool:
         return load_shape(model).experts.parameters > 0
     except InputError:
         return True
-
-
-def _with_gaussian_weights(line: list[str], scratch: Path) -> list[str]:
-    (folder := scratch / "python").mkdir()
-    shutil.copyfile(Path(__file__).with_name("gaussian_weights.py"), folder / "sweetspot_weights.py")
-    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
-    return ["env", f"PYTHONPATH={path}", *line, "--worker-extension-cls", "sweetspot_weights.Extension"]

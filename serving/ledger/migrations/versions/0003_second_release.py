@@ -1,4 +1,4 @@
-"""Let the cached tokens be unknown, and record who owns each stored response."""
+"""Let the cached tokens be unknown, and record paces, what is learned, and who owns each stored response."""
 
 from alembic import op
 from sqlalchemy import BigInteger, Column, Double, Integer, Text
@@ -20,3 +20,13 @@ def upgrade() -> None:
         Column("tokens", BigInteger),
         sqlite_with_rowid=False,
     )
+    for table in ("sweetspot_keys", "sweetspot_requests"):
+        op.add_column(table, Column("pace_ms", Double))
+    for table, more in (("sweetspot_windows", ["place"]), ("sweetspot_profiles", [])):
+        op.create_table(
+            table,
+            Column("upstream", Text, primary_key=True),
+            *(Column(name, Integer, primary_key=True, autoincrement=False) for name in more),
+            *(Column(name, Text, nullable=False) for name in ("model", "fields")),
+            sqlite_with_rowid=False,
+        )

@@ -1,0 +1,69 @@
+"""One replica's learned profile, kept up to date and kept in the ledger."""
+
+import asyncio
+import json
+import logging
+import math
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+
+from serving.ledger.records import Batch
+from sweetspot import Profile
+from sweetspot.learning.memory import Memory
+from sweetspot.learning.windows import Window
+from sweetspot.profile_file import profile_text
+
+logger = logging.getLogger("sweetspot.meter")
+
+_REFIT_S = 10.0
+
+
+class Learning:
+    def __init__(self, upstream: str, model: str, start: Profile, half_life_s: float) -> None:
+        self.upstream, self.model = upstream, model
+        self.profile: Profile | None = None
+        """None until there has been enough traffic."""
+        self._start, self._half_life_s = start, half_life_s
+        self._memory = Memory()
+        self._unsaved: dict[int, Window] = {}
+        self._start_saved = self._news = False
+        self._fitted_s = -math.inf
+
+    def restore(self, windows: Mapping[int, Window]) -> None:
+        self._memory, self._news = Memory(windows), bool(windows)
+
+    def add(self, windows: Iterable[Window]) -> None:
+        for window in windows:
+            window.ended_at += time.time() - time.monotonic()
+            self._unsaved[self._memory.keep(window)] = window
+            self._news = True
+
+    @property
+    def unsaved(self) -> bool:
+        return bool(self._unsaved)
+
+    def save(self, batch: Batch) -> None:
+        for place, window in self._unsaved.items():
+            batch.windows[self.upstream, place] = self.model, json.dumps(asdict(window))
+        if not self._start_saved:
+            batch.profiles[self.upstream] = self.model, profile_text(self._start)
+        self._unsaved, self._start_saved = {}, True
+
+    async def refit(self) -> None:
+        """If there is news, and it is time."""
+        if self._news and (self.profile is None or time.monotonic() - self._fitted_s >= _REFIT_S):
+            self._news, self._fitted_s = False, time.monotonic()
+            learned = await asyncio.to_thread(self._fit, list(self._memory))
+            if learned and not self.profile:
+                logger.info("Charges on %s now follow a profile learned from its meter.", self.upstream)
+            self.profile = learned or self.profile
+
+    def _fit(self, windows: list[Window]) -> Profile | None:
+        from sweetspot.learning.learner import learn  # SciPy, which a gateway with no meter never loads
+
+        try:
+            return learn(windows, self._start, self._half_life_s)
+        except (ArithmeticError, ValueError, RuntimeError) as error:
+            logger.warning("The profile of %s could not be refitted, and stays as it was: %s", self.upstream, error)
+            return None

@@ -1,0 +1,161 @@
+"""Paces through the gateway, to a stand-in for a vLLM with the plugin."""
+
+import asyncio
+import sys
+import time
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from serving.config import SchedulingSettings
+from serving.policy.attribution import Work, split
+from serving.scheduling.dispatcher import Dispatcher
+from serving.scheduling.jobs import Job
+from serving.vllm_plugin import PaceHeader
+from sweetspot import load_profile, predict
+from sweetspot.pacing import PACE_HEADER
+from tests.accounting.books import add_key, rows, totals
+from tests.accounting.rig import Gateway, SimulatedEngine, chat, eventually, model
+from tests.energy.helpers import H200, figures, refusal
+from tests.gateway.harness import Site
+
+
+@pytest.fixture
+def site():
+    site = Site()
+    yield site
+    site.close()
+
+
+@pytest.fixture
+def engine(site):
+    engine = site.engine()
+    engine.get_headers = {PACE_HEADER: "0"}
+    return engine
+
+
+def test_the_header_comes_first_then_the_key_then_the_model(site, engine, tmp_path):
+    ledger = str(tmp_path / "ledger.db")
+    plain, own = add_key(ledger, "plain"), figures("keys", "add", "own", "--pace-ms", 40, "--ledger", ledger)["key"]
+    gateway = site.gateway(engine, pace_ms=25, settings={"accounting": {"ledger": ledger}})
+
+    def pace(key, asked=None):
+        headers = {"authorization": f"Bearer {key}"} | ({} if asked is None else {PACE_HEADER: asked})
+        energy = gateway.chat(headers=headers).energy
+        assert float(engine.seen[-1].headers[PACE_HEADER]) == energy["pace_ms"]
+        return energy["pace_ms"]
+
+    paces = [pace(plain), pace(own), pace(own, "1000"), pace(own, "0")]
+    for change in (["--pace-ms", 0], ["--no-pace"]):
+        figures("keys", "update", "own", *change, "--ledger", ledger)
+        paces.append(pace(own))
+    assert paces == [row["pace_ms"] for row in rows(ledger)] == [25, 40, 1000, 0, 0, 25]
+    assert "--pace-ms" in refusal("keys", "update", "own", "--pace-ms", "nan", "--ledger", ledger)
+
+
+@pytest.mark.parametrize("bad", ["soon", "-1", "nan", "5001", ""])
+def test_a_bad_pace_is_a_400_that_names_the_header(site, engine, bad):
+    reply = site.gateway(engine).chat(headers={PACE_HEADER: bad})
+    assert (reply.status, reply.error["param"], engine.seen) == (400, PACE_HEADER, [])
+
+
+def test_an_engine_without_the_plugin_is_sent_nothing_new(site):
+    engine = site.engine()
+    gateway = site.gateway(engine)
+    plain, paced = gateway.chat().energy, gateway.chat(headers={PACE_HEADER: "25"}).energy
+    assert (engine.seen[0].data, engine.seen[0].headers) == (engine.seen[1].data, engine.seen[1].headers)
+    assert (paced["pace_ms"], set(paced["warnings"]) - set(plain["warnings"])) == (0, {"pace_ignored"})
+
+
+def test_rests_do_not_count_towards_the_read_timeout(site, engine):
+    gateway = site.gateway(upstreams=[{"url": engine.url, "read_timeout_s": 0.2}])
+    engine.delay_s = 0.8
+    assert gateway.chat(max_tokens=8).status == 504
+    assert gateway.chat(max_tokens=8, headers={PACE_HEADER: "1000"}).status == 200
+
+
+def test_real_seconds_are_charged_but_never_a_rest_nor_past_the_reservation(site, engine, tmp_path):
+    ledger = str(tmp_path / "ledger.db")
+    free, budgeted = ({"authorization": f"Bearer {add_key(ledger, n, j)}"} for n, j in (("a", None), ("b", 1e6)))
+    gateway = site.gateway(engine, profile=H200, settings={"accounting": {"ledger": ledger}})
+    stock = predict(512, 8, concurrency=1, profile=H200)
+    engine.delay_s = 0.5
+    paced, stalled = (gateway.chat(headers=free | {PACE_HEADER: pace}).energy["energy_joules"] for pace in ("60", "0"))
+    assert paced == pytest.approx(stock.energy_joules)
+    assert stalled > stock.energy_joules + 0.4 * load_profile(H200).idle_watts
+    gateway.chat([{"role": "user", "content": "word " * 600}], budgeted, max_tokens=8)
+    assert rows(ledger)[-1]["excess_joules"] == 0
+
+
+def test_with_a_meter_the_rests_are_idle(tmp_path):
+    ledger = str(tmp_path / "ledger.db")
+    with (
+        SimulatedEngine(token_s=0.005, paces=True) as engine,
+        Gateway(
+            tmp_path,
+            [model(engine, "m", metered=True), model(engine, "slow", metered=True, pace_ms=50)],
+            {"ledger": ledger},
+        ) as gateway,
+    ):
+        eventually(lambda: "sweetspot_power_watts{" in gateway.call("/metrics")[2])
+        for name in ("m", "slow"):
+            gateway.call("/v1/chat/completions", chat(60, model=name))
+            time.sleep(0.5)
+        gateway.stop()
+    (quick, slow), report = rows(ledger), totals(ledger)
+    assert (quick["method"], slow["method"], slow["pace_ms"]) == ("metered", "metered", 50)
+    assert 0.8 * quick["energy_joules"] < slow["energy_joules"] < 1.05 * quick["energy_joules"]
+    assert report["energy_joules"] + report["idle_joules"] == pytest.approx(report["meter"]["meter_joules"])
+
+
+@given(st.floats(0, 1e4), st.floats(0, 200), st.lists(st.floats(0, 1), min_size=1, max_size=5))
+def test_a_rest_only_ever_moves_joules_from_requests_to_idle(joules, idle_watts, duties):
+    work = [Work(0, 0.1 * n, 5 + n, 1, 2, 3) for n in range(len(duties))]
+    plain = split(joules, 1, 2, work, idle_watts)
+    paced = split(joules, 1, 2, [w._replace(duty=duty) for w, duty in zip(work, duties, strict=True)], idle_watts)
+    assert sum(paced.shares) + paced.idle_joules == pytest.approx(joules)
+    assert all(ours <= theirs + 1e-9 for ours, theirs in zip(paced.shares, plain.shares, strict=True))
+
+
+def test_paced_requests_are_packed_and_held_ones_join_their_slow_steps():
+    dispatcher = Dispatcher(load_profile(H200), 4, SchedulingSettings())
+
+    def submit(now_s, **job):
+        return dispatcher.submit(dispatcher.enter(Job(input_tokens=500, output_tokens=200, **job), now_s))
+
+    assert {submit(0, pace_s=0.05)[0].replica for _ in range(8)} == {0}
+    assert dispatcher.fleet.steps_left(5)[0] == pytest.approx(100, rel=0.05)
+    assert submit(5)[0].replica != 0
+
+
+def test_the_middleware_hands_the_header_to_the_generation_and_announces_itself(monkeypatch):
+    class SamplingParams:
+        extra_args = None
+
+    class AsyncLLM:
+        def generate(self, prompt, sampling_params):
+            return sampling_params.extra_args
+
+    modules = {"vllm": {"SamplingParams": SamplingParams}, "vllm.v1.engine.async_llm": {"AsyncLLM": AsyncLLM}}
+    for name, members in modules.items():
+        monkeypatch.setitem(sys.modules, name, SimpleNamespace(**members))
+
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200, "got": AsyncLLM().generate("", SamplingParams())})
+
+    def call(method, pace=None, scheduler="serving.vllm_plugin.Scheduler"):
+        config = SimpleNamespace(scheduler_config=SimpleNamespace(scheduler_cls=scheduler))
+        headers, sent = [(PACE_HEADER.encode(), pace)] if pace else [], asyncio.Queue()
+        scope = {"type": "http", "method": method, "path": "/", "headers": headers}
+        asyncio.run(
+            middleware(scope | {"app": SimpleNamespace(state=SimpleNamespace(vllm_config=config))}, None, sent.put)
+        )
+        return sent.get_nowait()
+
+    middleware = PaceHeader(app)
+    assert (call("POST", b"25")["got"], call("POST")["got"]) == ({"sweetspot_pace_ms": 25}, None)
+    assert call("POST", b"\xff")["status"] == 400
+    assert call("GET")["headers"] == [(PACE_HEADER.encode(), b"0")]
+    assert "headers" not in call("GET", scheduler=None)

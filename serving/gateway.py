@@ -71,6 +71,8 @@ class Gateway:
                 self.accounting.metering.add(replica.name, model.name, profile, replica.config.meter)
         await self.accounting.start()
         cleanup.push_async_callback(self.accounting.stop)
+        for model in self.models.values():
+            self.accounting.describe(model.name, model.replicas, model.profile, model.config.scheduling)
         for chore in (self.intake.enforce_timeouts(), *(replica.watch() for replica in self._replicas.values())):
             cleanup.callback(asyncio.create_task(chore).cancel)
 

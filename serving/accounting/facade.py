@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,12 +12,13 @@ from serving.accounting.keyring import Keyring
 from serving.accounting.refusals import ledger_unavailable, over_budget
 from serving.accounting.tally import Tally
 from serving.accounting.ticket import MAX_TOKENS, Ticket
-from serving.config import AccountingSettings
+from serving.config import AccountingSettings, SchedulingSettings
 from serving.errors import ApiError
 from serving.ledger.budgets import Claim, Denial
-from serving.ledger.records import Amendment, Batch, Key, Row
+from serving.ledger.records import NO_KEY, Amendment, Batch, Key, Refusal, Row
 from serving.metering.accounts import Metering
 from serving.policy.pricing import Pricing, Usage
+from sweetspot import Profile
 
 if TYPE_CHECKING:
     from serving.ledger.database import Database
@@ -117,6 +118,20 @@ class Accounting:
         ticket.max_output_tokens, ticket.reserved_joules = decision.output_tokens, decision.joules
         ticket.started_at = decision.admitted_at
         return ticket
+
+    def describe(self, model: str, upstreams: Iterable[str], profile: Profile, scheduling: SchedulingSettings) -> None:
+        """Record how a model is served from now on. Call it after `start`."""
+        if self.writer:
+            from serving.ledger.setups import Setup
+
+            setup = Setup(model, tuple(upstreams), profile, scheduling.model_dump())
+            self.writer.pending().setups[model, time.time()] = setup.fields()
+
+    def refused(self, key: Key | None, refusal: ApiError, *, shadow: bool = False) -> None:
+        """Record that a known caller was turned away or, with `shadow`, that a limit would have done so."""
+        if self.writer and self.writer.available and refusal.outcome != "disconnect":
+            hour = int(time.time() // 3600)
+            self.writer.pending().refusals[Refusal(hour, key.id if key else NO_KEY, refusal.code, shadow)] += 1
 
     def _record(self, row: Row, key: Key | None) -> asyncio.Future[bool] | None:
         self.tally.settled(row, key)

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from serving.errors import Outcome
 from serving.ledger.records import NO_KEY, Key, Row, request_id
@@ -11,7 +12,6 @@ from serving.metering.accounts import Account
 from serving.metering.attributor import Flight
 from serving.metering.load import Stay
 from serving.policy.pricing import Pricing, Usage
-from serving.policy.truncation import Truncation
 
 MAX_TOKENS = 2**40  # above any real count, and far below what a sum in the ledger can hold
 
@@ -25,9 +25,8 @@ class Ticket:
     pricing: Pricing
     input_tokens: int
     _record: Callable[[Row, Key | None], asyncio.Future[bool] | None]
-    truncation: Truncation | None = None
-    shadow: bool = False
-    """Whether `truncation` is only what a limit would have done."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """The fields of its row that only the pipeline knows."""
     max_output_tokens: int | None = None
     reserved_joules: float | None = None
     correction: float = 1.0
@@ -74,7 +73,7 @@ class Ticket:
         """
         if self._row is not None:
             return self._row
-        now_s, account, cut = time.monotonic(), self._account, self.truncation
+        now_s, account = time.monotonic(), self._account
         joules = charge = 0.0
         engine_s, concurrency = self._leave()
         usage = _plausible(usage, concurrency) if usage and account else None
@@ -99,10 +98,9 @@ class Ticket:
             joules,
             charge,
             self.reserved_joules,
-            *(cut.tokens_before if cut else None, cut.tokens_after if cut else None, cut.saved_joules if cut else None),
-            self.shadow,
-            profile_warning,
-            self.pace_ms,
+            profile_warning=profile_warning,
+            pace_ms=self.pace_ms,
+            **self.facts,
         )
         self._land(now_s, row if usage else None)
         self._committed = self._record(row, self.key)

@@ -15,6 +15,7 @@ from serving.api.dialects import DIALECTS
 from serving.config import UpstreamConfig
 from serving.engines.kinds import kind_of
 from serving.errors import log
+from serving.policy.saving import CacheHits
 from sweetspot import InputError
 from sweetspot.pacing import PACE_HEADER
 
@@ -52,7 +53,7 @@ class Replica:
         self.problem = "not checked yet"
         self.served: list[dict[str, Any]] = []
         """The engine's own list of models."""
-        self.tokens_per_s = 50.0
+        self.tokens_per_s, self.cache_hits = 50.0, CacheHits()
         """A moving mean, to price an answer that was abandoned before any of it was seen."""
         self.on_health: list[Callable[[], None]] = []
         self._headers = [("accept-encoding", "identity")]

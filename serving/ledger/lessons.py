@@ -4,10 +4,10 @@ import json
 
 from sqlalchemy import Connection, select
 
-from serving.ledger.schema import profiles, windows
+from serving.ledger.schema import windows
+from serving.ledger.setups import read_setups
 from sweetspot import InputError, Profile
 from sweetspot.learning.windows import Window
-from sweetspot.profile_file import profile_of_fields
 
 
 def windows_of(connection: Connection, upstream: str, model: str) -> dict[int, Window]:
@@ -18,7 +18,13 @@ def windows_of(connection: Connection, upstream: str, model: str) -> dict[int, W
 
 def starting_point(connection: Connection, upstream: str | None) -> tuple[str, str, Profile]:
     """The upstream, its model, and the profile that it was configured with. With only one, it need not be named."""
-    found = {row.upstream: row for row in connection.execute(select(profiles).order_by(profiles.c.upstream))}
+    metered = set(map(tuple, connection.execute(select(windows.c.upstream, windows.c.model).distinct())))
+    found = {
+        name: setup
+        for _, setup in read_setups(connection)
+        for name in setup.upstreams
+        if (name, setup.model) in metered
+    }
     if not found:
         raise InputError(
             "The ledger holds no metered traffic to learn from. Serve with a meter first: one that counts the GPUs of "
@@ -27,5 +33,5 @@ def starting_point(connection: Connection, upstream: str | None) -> tuple[str, s
     if upstream is None and len(found) == 1:
         (upstream,) = found
     if upstream is None or upstream not in found:
-        raise InputError(f"Choose an upstream with --upstream, from: {', '.join(found)}.")
-    return upstream, found[upstream].model, profile_of_fields(json.loads(found[upstream].fields))
+        raise InputError(f"Choose an upstream with --upstream, from: {', '.join(sorted(found))}.")
+    return upstream, found[upstream].model, found[upstream].profile

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -59,13 +60,24 @@ class Row(NamedTuple):
     profile_joules: float
     corrected_joules: float
     reserved_joules: float | None
-    tokens_before: int | None
-    tokens_after: int | None
-    saved_joules: float | None
-    shadow: bool
+    tokens_before: int | None = None
+    tokens_after: int | None = None
+    saved_joules: float | None = None
+    shadow: bool = False
+    """Whether the three before are only what a limit would have done."""
     profile_warning: str | None = None
     pace_ms: float | None = None
     """The pace that the engine was given: 0 is full speed. None if the request never reached one."""
+    deadline_s: float | None = None
+    held_s: float | None = None
+    """None in the rows of the first release, which did not record it."""
+    cached_before: int | None = None
+    """The cache hits that a truncated prompt would have had uncut."""
+    is_summary: bool | None = None
+    """The gateway made this request itself, to shorten another."""
+    tower_joules: float | None = None
+    pruned_tokens: int | None = None
+    pruned_tower_joules: float | None = None
 
     def excess_joules(self, charged_joules: float) -> float:
         """How far a charge is above what was reserved for this request."""
@@ -133,6 +145,15 @@ class Stored(NamedTuple):
     tokens: int | None = None
 
 
+class Refusal(NamedTuple):
+    """Why a key's request was turned away or, with `shadow`, why a limit would have turned it away."""
+
+    hour: int
+    key_id: int
+    code: str
+    shadow: bool
+
+
 class Amendment(NamedTuple):
     row: Row
     metered_joules: float
@@ -169,7 +190,8 @@ class Batch:
     timeline: dict[tuple[int, str], tuple[float, ...]] = field(default_factory=dict)
     responses: list[Stored] = field(default_factory=list)
     windows: dict[tuple[str, int], tuple[str, str]] = field(default_factory=dict)
-    profiles: dict[str, tuple[str, str]] = field(default_factory=dict)
+    setups: dict[tuple[str, float], str] = field(default_factory=dict)
+    refusals: Counter[Refusal] = field(default_factory=Counter)
     heartbeat: bool = False
 
     def __bool__(self) -> bool:

@@ -128,7 +128,7 @@ REQUEST_FIELDS = (
     *("id", "started_at", "duration_s", "key", "team", "model", "upstream", "profile", "outcome"),
     *("input_tokens", "cached_tokens", "output_tokens", "concurrency", "energy_joules", "method"),
     *("profile_joules", "corrected_joules", "metered_joules", "reserved_joules", "excess_joules"),
-    *("tokens_before", "tokens_after", "saved_joules", "shadow", "warnings", "pace_ms"),
+    *("tokens_before", "tokens_after", "saved_joules", "shadow", "warnings", "pace_ms", "held_s"),
 )
 
 

@@ -84,12 +84,18 @@ meters = _table("sweetspot_meters", {"hour": Integer, "gateway": Text, "source":
 # What the dashboard draws. Rows are deleted after a day.
 timeline = _table("sweetspot_timeline", {"start": BigInteger, "gateway": Text, "source": Text}, *_columns(TimelineStep))
 
+# What each upstream's profile is learned from, as JSON. A later window takes an earlier one's place.
+windows = _table(
+    "sweetspot_windows",
+    {"upstream": Text, "place": Integer},
+    *(Column(name, Text, nullable=False) for name in ("model", "fields")),
+)
 
-def _lesson(name: str, **key: Any) -> Table:
-    """`fields` is JSON."""
-    return _table(name, key, Column("model", Text, nullable=False), Column("fields", Text, nullable=False))
+# How a model was served from a time on, as JSON. A gateway adds a row when it starts and when it reloads.
+setups = _table("sweetspot_setups", {"model": Text, "since": Double}, Column("fields", Text, nullable=False))
 
-
-# What each upstream's profile is learned from. A later window takes an earlier one's place, so they are bounded.
-windows = _lesson("sweetspot_windows", upstream=Text, place=Integer)
-profiles = _lesson("sweetspot_profiles", upstream=Text)
+refusals = _table(
+    "sweetspot_refusals",
+    {"hour": Integer, "key_id": Integer, "code": Text, "shadow": Boolean},
+    Column("requests", BigInteger, nullable=False),
+)

@@ -18,7 +18,18 @@ from sqlalchemy import PoolProxiedConnection, Table
 from serving.ledger.budgets import Budget, Claim, Denial, Grant, admit
 from serving.ledger.database import Database
 from serving.ledger.records import NO_KEY, TIMELINE_KEPT_S, Amendment, Batch, Row, Stored, Totals
-from serving.ledger.schema import keys, meters, profiles, requests, reservations, responses, timeline, usage, windows
+from serving.ledger.schema import (
+    keys,
+    meters,
+    refusals,
+    requests,
+    reservations,
+    responses,
+    setups,
+    timeline,
+    usage,
+    windows,
+)
 
 _IDS_A_QUERY = 200
 _totals_in_order = attrgetter(*(column.name for column in usage.c if not column.primary_key))
@@ -50,7 +61,8 @@ _STATEMENTS = {
     "put_meter": _upsert(meters, add=False),
     "put_timeline": _upsert(timeline, add=False),
     "put_window": _upsert(windows, add=False),
-    "put_profile": _upsert(profiles, add=False),
+    "put_setup": _upsert(setups, add=False),
+    "add_refusals": _upsert(refusals, add=True),
     "prune_timeline": f"DELETE FROM {timeline.name} WHERE start < ?",
     "lock_key": f"SELECT 1 FROM {keys.name} WHERE id = ? FOR UPDATE",
     "charge": f"UPDATE {keys.name} SET spent_joules = spent_joules + ? WHERE id = ? AND window_start <= ?",
@@ -146,7 +158,8 @@ class Store:
             if latest:
                 self._many(name, [(at, self._gateway, source, *values) for (at, source), values in latest.items()])
         self._many("put_window", [key + values for key, values in batch.windows.items()])
-        self._many("put_profile", [(upstream, *values) for upstream, values in batch.profiles.items()])
+        self._many("put_setup", [(*key, fields) for key, fields in batch.setups.items()])
+        self._many("add_refusals", [(*refusal, count) for refusal, count in sorted(batch.refusals.items())])
         if batch.heartbeat:
             self._cursor.execute(self._sql["prune_timeline"], (int(now) - TIMELINE_KEPT_S,))
         return self._decide(batch.claims, now) if batch.claims else []

@@ -171,7 +171,8 @@ class Writer:
             timeline=failed.timeline | later.timeline,
             responses=failed.responses + later.responses,
             windows=failed.windows | later.windows,
-            profiles=failed.profiles | later.profiles,
+            setups=failed.setups | later.setups,
+            refusals=failed.refusals + later.refusals,
             heartbeat=True,
         )
         # A long backlog makes each attempt dear, so it is offered less often.

@@ -12,7 +12,6 @@ from serving.ledger.records import Batch
 from sweetspot import Profile
 from sweetspot.learning.memory import Memory
 from sweetspot.learning.windows import Window
-from sweetspot.profile_file import profile_text
 
 logger = logging.getLogger("sweetspot.meter")
 
@@ -27,7 +26,7 @@ class Learning:
         self._start, self._half_life_s = start, half_life_s
         self._memory = Memory()
         self._unsaved: dict[int, Window] = {}
-        self._start_saved = self._news = False
+        self._news = False
         self._fitted_s = -math.inf
 
     def restore(self, windows: Mapping[int, Window]) -> None:
@@ -46,9 +45,7 @@ class Learning:
     def save(self, batch: Batch) -> None:
         for place, window in self._unsaved.items():
             batch.windows[self.upstream, place] = self.model, json.dumps(asdict(window))
-        if not self._start_saved:
-            batch.profiles[self.upstream] = self.model, profile_text(self._start)
-        self._unsaved, self._start_saved = {}, True
+        self._unsaved = {}
 
     async def refit(self) -> None:
         """If there is news, and it is time."""

@@ -26,11 +26,15 @@ class Pipeline:
 
     async def run(self, request: Request, caller: Caller) -> None:
         """Raises `ApiError` unless an answer has begun. Whatever happens, a reservation is settled, once."""
-        order = await prepare(request, caller, self.models, self.intake, self.stored, self.ask)
+        try:
+            order = await prepare(request, caller, self.models, self.intake, self.stored, self.ask)
+            exchange = Exchange(order, caller, self.accounting, self.stored)
+            with caller:
+                await exchange.reserve()
+        except ApiError as refusal:
+            self.accounting.refused(request.key, refusal)
+            raise
         del request  # a stream lives long, and need not keep its prompt
-        exchange = Exchange(order, caller, self.accounting, self.stored)
-        with caller:
-            await exchange.reserve()
         try:
             with caller:
                 replica = await exchange.schedule()

@@ -10,7 +10,7 @@ import orjson
 from serving.accounting.facade import Accounting
 from serving.accounting.stored import StoredResponses
 from serving.accounting.ticket import Ticket
-from serving.api.caller import JSON_TYPE, Caller
+from serving.api.caller import JSON_TYPE, Caller, Collector
 from serving.api.dialects import Json
 from serving.api.events import EventStream
 from serving.api.overrun import Overrun
@@ -18,8 +18,8 @@ from serving.engines.replica import NeverSent, Pace, Replica, returned_headers
 from serving.errors import ApiError, Outcome
 from serving.pipeline.energy import energy_object
 from serving.pipeline.orders import Order
+from serving.pipeline.savings import settle_savings
 from serving.policy.pricing import Usage
-from serving.preparing.planner import Plan
 from serving.scheduling import Job, NoReplica, Slot
 
 _FAREWELL_S, _SLOW_READER_S = 5, 600
@@ -40,7 +40,6 @@ class Exchange:
         self._unreachable: list[str] = []
         self._slot: Slot | None = None
         self._replica: Replica | None = None
-        self._held_s = 0.0
         self._response: aiohttp.ClientResponse | None = None
         self._data: bytes | None = None  # of an answer that is not a stream
         self._counted: Json = {}
@@ -55,8 +54,9 @@ class Exchange:
         self._ticket = ticket = await self._accounting.reserve(
             key, model.name, plan.pricing, tokens, plan.output_cap, client_capped=capped
         )
-        cutter = plan.shadow if isinstance(plan.shadow, Plan) else plan
-        ticket.truncation, ticket.shadow = cutter.truncation, cutter is not plan and cutter.truncation is not None
+        ticket.facts.update(deadline_s=order.deadline_s, held_s=0.0, is_summary=isinstance(self._caller, Collector))
+        if isinstance(plan.shadow, ApiError):
+            self._accounting.refused(key, plan.shadow, shadow=True)
         self._caller.answer_headers.append((b"x-sweetspot-request-id", ticket.id.encode()))
         reserved, context = ticket.max_output_tokens, model.planner.context_tokens
         if reserved is not None and reserved != plan.output_cap:
@@ -87,7 +87,7 @@ class Exchange:
             self._slot = await model.scheduler.acquire(job, self._unreachable, self._order.replica)
         except NoReplica:
             raise model.unreachable(tried=bool(self._unreachable)) from None
-        self._held_s += self._slot.held_s
+        self._ticket.facts["held_s"] += self._slot.held_s
         return model.replicas[self._slot.replica]
 
     async def forward(self, replica: Replica) -> bool:
@@ -245,16 +245,17 @@ class Exchange:
         # A video that the prefix cache held did not pass through the tower.
         video_tokens = plan.video["tokens_after"] if plan.video and usage.cached_tokens else 0
         encoded = min(1.0, (usage.input_tokens - (usage.cached_tokens or 0)) / video_tokens) if video_tokens else 1.0
+        ticket.facts |= settle_savings(plan, usage, replica.cache_hits, encoded)
         row = ticket.settle(outcome, usage, encoded, model.profile_warning)
         if outcome != "disconnect" and not await ticket.written():
             warnings.append("ledger_unavailable")
         usage = usage._replace(concurrency=row.concurrency or 1.0)
         energy = energy_object(model, plan, usage, row.corrected_joules, ticket.correction)
-        if plan.video:
-            energy["video"]["tower_joules"] *= encoded
+        if (ticket.facts.get("saved_joules") or 0) < 0:
+            warnings.append("cut_lost_cache")
         energy["warnings"] += warnings + ["pace_ignored"] * (self._order.pace_ms != ticket.pace_ms)
         energy["pace_ms"] = ticket.pace_ms
-        energy["request_id"], energy["held_s"] = ticket.id, round(self._held_s, 3)
+        energy["request_id"], energy["held_s"] = ticket.id, round(ticket.facts["held_s"], 3)
         return energy
 
     def _written_tokens(self, answer: Json | None, by_the_clock: float) -> int:

@@ -31,6 +31,8 @@ class Plan:
     changes: Json = field(default_factory=dict)
     """Fields of the request to replace, apart from its output cap."""
     truncation: Truncation | None = None
+    uncut: "Plan | None" = None
+    """What would have been sent without `truncation`."""
     output_limited: bool = False
     """Whether a limit in joules set or lowered `output_cap`."""
     cap_binds: bool = False
@@ -157,7 +159,7 @@ class Planner:
                 count.tokens, answer, cached
             )
             limited.truncation = Truncation(before, count.tokens, len(chat.messages) - len(kept), len(shortened), saved)
-            limited.changes = dialect.write(body, kept, shortened)
+            limited.changes, limited.uncut = dialect.write(body, kept, shortened), plan
         return self._cap_output(limited, gate, count.tokens)
 
     def _cap_output(self, plan: Plan, gate: Gate, longest_prompt: int) -> Plan:

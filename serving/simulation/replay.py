@@ -26,6 +26,8 @@ class Policy:
     round_robin: bool = False
     """The baseline: replicas take turns, and the dispatcher is not used."""
     pace_ms: Floats | float = 0.0
+    replica_of: list[int] | None = None
+    """With `round_robin`, each request's replica in place of the turns."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +62,7 @@ def replay(log: RequestLog, profile: Profile, replicas: int, policy: Policy, kno
     ]
     dispatcher = None if policy.round_robin else Dispatcher(profile, replicas, policy.settings)
     site = _Site(engines, dispatcher, log, np.broadcast_to(np.divide(policy.pace_ms, 1000), len(log)))
+    site.replica_of = policy.replica_of or (np.argsort(order) % replicas).tolist()
     deadlines = np.zeros(len(log)) if policy.deadline_s is None else policy.deadline_s
     for row, now_s, deadline_s in zip(
         order.tolist(), log.start_s[order].tolist(), deadlines[order].tolist(), strict=True
@@ -101,12 +104,10 @@ class _Site:
         self._entries: dict[int, Entry] = {}
         self._endings: list[tuple[float, int]] = []
         self._next_end_s = [math.inf] * len(engines)
-        self._turn = 0
 
     def arrive(self, row: int, now_s: float, deadline_s: float, known_lengths: bool) -> None:
         if self._dispatcher is None:
-            self._start(self._turn, row, now_s)
-            self._turn = (self._turn + 1) % len(self._engines)
+            self._start(self.replica_of[row], row, now_s)
             return
         inputs, outputs, cached, pace_s = self._lengths[row]
         cap = outputs if known_lengths else None

@@ -3,6 +3,7 @@ import math
 import subprocess
 import sys
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import pytest
 
@@ -19,10 +20,15 @@ from tests.accounting.rig import PROFILE
 SMALL = "llama-3.2-1b@h100-trtllm"
 
 
+def timeless(name):
+    """These requests end the moment they begin, so their real seconds must not be priced."""
+    return replace(load_profile(name), base_watts=None)
+
+
 @asynccontextmanager
 async def running(ledger=None, upstreams=None, **settings):
     accounting = Accounting(AccountingSettings(ledger=ledger, **settings))
-    for upstream in upstreams or [("u", "m", load_profile(PROFILE))]:
+    for upstream in upstreams or [("u", "m", timeless(PROFILE))]:
         accounting.metering.add(*upstream)
     await accounting.start()
     try:
@@ -125,7 +131,7 @@ def test_extra_joules_are_reserved_and_charged_only_if_the_engine_worked(sqlite_
 
 def test_two_models_on_one_engine_keep_their_own_profiles(sqlite_ledger):
     secret = add_key(sqlite_ledger, joules=1e6)
-    upstreams = [("u", "m", load_profile(PROFILE)), ("u", "small", load_profile(SMALL))]
+    upstreams = [("u", "m", timeless(PROFILE)), ("u", "small", timeless(SMALL))]
 
     async def main():
         async with running(sqlite_ledger, upstreams) as accounting:

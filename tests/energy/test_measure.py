@@ -76,6 +76,7 @@ def test_a_size_that_is_slow_at_first_use_is_warmed_up(engine, tmp_path):
 @pytest.mark.parametrize(("model", "mixture"), [("qwen3-30b-a3b", True), ("llama-3.1-8b", False)])
 def test_only_a_mixture_gets_gaussian_weights(model, mixture, tmp_path, monkeypatch):
     monkeypatch.setattr(vllm, "program", lambda *_: ["vllm"])
+    (tmp_path / "python").mkdir()
     line, _ = vllm.command(Launch(str(MEASUREMENTS / f"models/{model}.json"), 1, True, None, tmp_path))
     assert ("sweetspot_weights.Extension" in line) == mixture == (tmp_path / "python/sweetspot_weights.py").exists()
 

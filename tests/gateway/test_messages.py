@@ -2,6 +2,7 @@
 
 import time
 from itertools import pairwise
+from unittest.mock import ANY
 
 import anthropic
 import pytest
@@ -89,7 +90,7 @@ def test_an_agent_keeps_its_task_and_loses_its_oldest_calls(site, engine, tokeni
     assert cut["tokens_after"] <= 1000 < cut["tokens_before"]
     assert sent == body | {"messages": [messages[0], *messages[1 - len(sent["messages"]) :]]}
     assert ids(sent["messages"], "id") == ids(sent["messages"], "tool_use_id") != []
-    assert gateway.post("/v1/energy/quote", body).json["truncation"] == cut
+    assert gateway.post("/v1/energy/quote", body).json["truncation"] == cut | {"saved_joules": ANY}
 
 
 @given(

@@ -193,7 +193,27 @@ def test_a_quote_gives_the_joules_and_the_cut_and_runs_nothing(limited, engine):
     at_eight = gateway.post("/v1/energy/quote?concurrency=8", body).json
     assert at_eight["energy_joules"] == pytest.approx(joules(**lengths, concurrency=8))
     assert gateway.post("/v1/energy/quote?concurrency=0", body).status == 400
-    assert quote["truncation"] == gateway.post("/v1/chat/completions", body).energy["truncation"]
+    engine.prompt_tokens, engine.output_tokens, engine.cached_tokens = lengths.values()
+    assert gateway.post("/v1/chat/completions", body).energy["truncation"] == pytest.approx(quote["truncation"])
+
+
+@pytest.mark.parametrize("shadow", [False, True])
+def test_a_saving_assumes_no_cache_hits_that_the_engine_denied(limited, engine, shadow):
+    engine.output_tokens, engine.cached_tokens = 8, 0
+    energy = limited(max_input_tokens=2000, shadow=shadow).chat(conversation(30)).energy
+    cut = energy.get("shadow", energy)["truncation"]
+    assert cut["saved_joules"] == pytest.approx(joules(cut["tokens_before"], 8) - joules(cut["tokens_after"], 8))
+
+
+def test_the_answer_explains_a_cut_that_cost_more_than_it_saved(limited, engine):
+    gateway, losses = limited(max_input_tokens=2000), []
+    for turns in range(8, 30):
+        quote = gateway.post("/v1/energy/quote", {"model": MODEL, "messages": conversation(turns)}).json
+        engine.prompt_tokens, engine.cached_tokens = quote["input_tokens"], quote["cached_tokens"]
+        energy = gateway.chat(conversation(turns)).energy
+        losses.append(energy.get("truncation", {}).get("saved_joules", 0) < 0)
+        assert losses[-1] == ("cut_lost_cache" in energy["warnings"])
+    assert 0 < sum(losses) < len(losses) / 2
 
 
 def test_shadow_mode_reports_and_changes_nothing(limited, engine):

@@ -93,6 +93,9 @@ class Costs:
         tokens = self._group_tokens(clip, cut.budget) if self.as_images else own
         return passes * self.geometry.tower_flops(tokens) * JOULES_PER_FLOP
 
+    def whole_joules(self, clip: Clip) -> float:
+        return self.joules(clip, Cut(self.whole(clip), list(range(len(clip.timestamps_s))), UNBOUNDED))
+
     def wait_s(self, clip: Clip, cut: Cut) -> float:
         if self.sends_file:
             return self._taken(clip, cut.budget) * WAIT_S_PER_FRAME + clip.decoded_pixels * WAIT_S_PER_DECODED_PIXEL

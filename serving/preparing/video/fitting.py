@@ -82,6 +82,7 @@ def _report(costs: Costs, videos: list[VideoPart]) -> Json:
         "tokens_before": sum(costs.whole(video.clip) for video in videos),
         "tokens_after": sum(video.cut.tokens for video in videos),
         "tower_joules": sum(video.joules for video in videos),
+        "tower_joules_before": sum(costs.whole_joules(video.clip) for video in videos),
     }
 
 

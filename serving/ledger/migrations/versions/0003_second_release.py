@@ -1,7 +1,9 @@
-"""Let the cached tokens be unknown, and record paces, what is learned, and who owns each stored response."""
+"""Let the cached tokens be unknown, and record what is learned, saved, refused and stored."""
+
+from typing import Any
 
 from alembic import op
-from sqlalchemy import BigInteger, Column, Double, Integer, Text
+from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, Text
 
 revision = "0003"
 down_revision = "0002"
@@ -22,11 +24,22 @@ def upgrade() -> None:
     )
     for table in ("sweetspot_keys", "sweetspot_requests"):
         op.add_column(table, Column("pace_ms", Double))
-    for table, more in (("sweetspot_windows", ["place"]), ("sweetspot_profiles", [])):
-        op.create_table(
-            table,
-            Column("upstream", Text, primary_key=True),
-            *(Column(name, Integer, primary_key=True, autoincrement=False) for name in more),
-            *(Column(name, Text, nullable=False) for name in ("model", "fields")),
-            sqlite_with_rowid=False,
-        )
+    for kind, names in (
+        (Double, ("deadline_s", "held_s", "tower_joules", "pruned_tower_joules")),
+        (BigInteger, ("cached_before", "pruned_tokens")),
+        (Boolean, ("is_summary",)),
+    ):
+        for name in names:
+            op.add_column("sweetspot_requests", Column(name, kind))
+    _create("windows", {"upstream": Text, "place": Integer}, model=Text, fields=Text)
+    _create("setups", {"model": Text, "since": Double}, fields=Text)
+    _create("refusals", {"hour": Integer, "key_id": Integer, "code": Text, "shadow": Boolean}, requests=BigInteger)
+
+
+def _create(table: str, key: dict[str, Any], **others: Any) -> None:
+    op.create_table(
+        f"sweetspot_{table}",
+        *(Column(name, kind, primary_key=True, autoincrement=False) for name, kind in key.items()),
+        *(Column(name, kind, nullable=False) for name, kind in others.items()),
+        sqlite_with_rowid=False,
+    )

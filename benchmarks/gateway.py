@@ -11,6 +11,7 @@ import asyncio
 import itertools
 import json
 import os
+import re
 import resource
 import shutil
 import statistics
@@ -24,19 +25,21 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import orjson
 import psutil
 import uvloop
 
-from tests.gateway.chats import conversation
+from tests.gateway.chats import conversation, step
 from tests.gateway.harness import TOKENIZER, free_port, listening, serve_command, until
 
-CLIENTS = 32
+CLIENTS, CHAT = 32, "chat/completions"
 PROSE = " ".join(" ".join(topics.values()).split())  # the language reference in Python's help: 4.3 characters a token
 HISTORY = conversation(11)[:-1]
+AGENT = [HISTORY[1], *(message for number in range(10) for message in step(number, 380))]
+TOOLS = [{"name": "look", "description": PROSE[:200], "input_schema": {"type": "object", "properties": {"n": {}}}}]
 _unique = itertools.count()
 
 Body = dict[str, Any]
@@ -53,28 +56,60 @@ class Contender:
     def cpu_s(self) -> float:
         return sum(sum(each.cpu_times()[:2]) for each in [self.process, *self.process.children(recursive=True)])
 
-    def post(self, session: aiohttp.ClientSession, body: Body) -> Any:
+    def post(self, session: aiohttp.ClientSession, body: Body, route: str = CHAT) -> Any:
         headers = {"authorization": f"Bearer {self.key}", "content-type": "application/json"}
-        return session.post(
-            f"http://127.0.0.1:{self.port}/v1/chat/completions", data=orjson.dumps(body), headers=headers
-        )
+        return session.post(f"http://127.0.0.1:{self.port}/v1/{route}", data=orjson.dumps(body), headers=headers)
+
+
+def text(tokens: int) -> str:
+    """It has never been seen before, so no cache can spare the gateway its count."""
+    number = next(_unique)
+    start = number * 7919 % (len(PROSE) - tokens * 4)
+    return f"{number}: {PROSE[start : start + tokens * 4]}"
 
 
 def request(tokens: int, history: list[Body] | None = None, **fields: Any) -> Body:
-    """Its last message has never been seen before, so no cache can spare the gateway its count."""
-    number = next(_unique)
-    start = number * 7919 % (len(PROSE) - tokens * 4)
-    question = {"role": "user", "content": f"{number}: {PROSE[start : start + tokens * 4]}"}
-    return {"model": "mock", "messages": [*(history or []), question], "max_tokens": 16} | fields
+    messages = [*(history or []), {"role": "user", "content": text(tokens)}]
+    return {"model": "mock", "messages": messages, "max_tokens": 16} | fields
 
 
-# The body, the requests in a round, and what their CPU is divided by for each.
-WORKLOADS: dict[str, tuple[Callable[[], Body], int, int]] = {
-    "request, 30 new tokens": (lambda: request(26), 3000, 1),
-    "request, 400 new tokens": (lambda: request(425), 2000, 1),
-    "request, 30 new tokens after 4,000 of history": (lambda: request(26, HISTORY), 2000, 1),
-    "streamed request, 16 chunks": (lambda: request(26, stream=True, seed=5), 640, 1),
-    "chunk": (lambda: request(26, stream=True, max_tokens=500, seed=5), 32, 500),
+def response(**fields: Any) -> Body:
+    return {"model": "mock", "input": text(425), "max_output_tokens": 16} | fields
+
+
+def pairs(query: str) -> Body:
+    return {"model": "mock", query: text(26), "documents": [text(106) for _ in range(8)]}
+
+
+class Workload(NamedTuple):
+    route: str
+    body: Callable[[], Body]
+    requests: int = 1500
+    """In a round."""
+    divisor: int = 1
+
+
+WORKLOADS = {
+    "chat, 30 new tokens": Workload(CHAT, lambda: request(26)),
+    "chat, 400 new tokens": Workload(CHAT, lambda: request(425)),
+    "chat, 30 new tokens after 4,000 of history": Workload(CHAT, lambda: request(26, HISTORY)),
+    "chat, streamed, 16 chunks": Workload(CHAT, lambda: request(26, stream=True, seed=5), 640),
+    "chat, a chunk": Workload(CHAT, lambda: request(26, stream=True, max_tokens=500, seed=5), 32, 500),
+    "batch, 4 chats of 100 tokens": Workload(
+        f"{CHAT}/batch", lambda: request(0, messages=[request(106)["messages"] for _ in range(4)])
+    ),
+    "completion, 400 tokens": Workload("completions", lambda: {"model": "mock", "prompt": text(425), "max_tokens": 16}),
+    "response, 400 tokens": Workload("responses", response),
+    "response, streamed": Workload("responses", lambda: response(stream=True, seed=5), 640),
+    "message, 400 new tokens": Workload("messages", lambda: request(425)),
+    "message, 30 new tokens after 4,000 of tool calls": Workload("messages", lambda: request(26, AGENT, tools=TOOLS)),
+    "message, streamed": Workload("messages", lambda: request(26, stream=True, seed=5), 640),
+    "embedding, 400 tokens": Workload("embeddings", lambda: {"model": "mock", "input": [text(425)]}),
+    "embeddings, 16 of 100 tokens": Workload(
+        "embeddings", lambda: {"model": "mock", "input": [text(106) for _ in range(16)]}
+    ),
+    "rerank, 8 of 100 tokens": Workload("rerank", lambda: pairs("query")),
+    "score, 8 of 100 tokens": Workload("score", lambda: pairs("queries")),
 }
 
 
@@ -82,11 +117,12 @@ def session() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), raise_for_status=True)
 
 
-async def cpu_us(contender: Contender, bodies: list[Body]) -> float:
+async def cpu_us(contender: Contender, route: str, bodies: list[Body]) -> float:
     async def client(http: aiohttp.ClientSession, queue: Iterator[Body]) -> None:
         for body in queue:
-            async with contender.post(http, body) as response:
-                assert (await response.read()).count(b" word") == body["max_tokens"]
+            async with contender.post(http, body, route) as answer:
+                data = await answer.read()
+                assert data.count(b" word") >= body.get("max_tokens", 0) and b'error":' not in data
 
     async with session() as http:
         before, queue = contender.cpu_s(), iter(bodies)
@@ -94,14 +130,17 @@ async def cpu_us(contender: Contender, bodies: list[Body]) -> float:
         return (contender.cpu_s() - before) / len(bodies) * 1e6
 
 
-async def compare(contenders: dict[str, Contender], rounds: int) -> dict[str, dict[str, float]]:
+async def compare(everyone: dict[str, Contender], rounds: int, only: str) -> dict[str, dict[str, float]]:
     results = {}
-    for workload, (make, count, divisor) in WORKLOADS.items():
+    for workload, (route, make, count, divisor) in WORKLOADS.items():
+        if not re.search(only, workload):
+            continue
+        contenders = {name: each for name, each in everyone.items() if route == CHAT or name != "litellm"}
         samples: dict[str, list[float]] = {name: [] for name in contenders}
         for warm in [False] + [True] * rounds:
             for name, contender in contenders.items():
                 size = max(8, int(count * contender.share * (1 if warm else 0.1)))
-                cost = await cpu_us(contender, [make() for _ in range(size)]) / divisor
+                cost = await cpu_us(contender, route, [make() for _ in range(size)]) / divisor
                 samples[name] += [cost] * warm
         row = {f"{name}_us": round(statistics.median(values), 1) for name, values in samples.items()}
         for other in contenders.keys() - {"gateway"}:
@@ -174,6 +213,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--litellm", default=shutil.which("litellm"), help="its executable, in any environment")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", default="", metavar="PATTERN", help="run the workloads whose names match")
     parser.add_argument("--budget", action="store_true", help="give the key a budget, so that each request reserves")
     parser.add_argument("--cpu-only", action="store_true", help="leave out memory, stop delay and stall")
     arguments = parser.parse_args()
@@ -197,7 +237,7 @@ def main() -> None:
             contenders["litellm"] = start(stack, lambda port: [*litellm, port], key=f"sk-{key}", share=0.1)
 
         results: dict[str, Any] = {"tokenizers": version("tokenizers"), "cpus": os.cpu_count()}
-        results["cpu"] = uvloop.run(compare(contenders, arguments.rounds))
+        results["cpu"] = uvloop.run(compare(contenders, arguments.rounds, arguments.only))
         if not arguments.cpu_only:
             results["gateway_mb_at_1000_streams"] = uvloop.run(memory_mb(gateway, 1000))
             results["worst_stop_delay_ms"] = uvloop.run(stop_delay_ms(gateway, url))

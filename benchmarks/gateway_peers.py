@@ -5,8 +5,10 @@ python -m benchmarks.gateway_peers relay PORT UPSTREAM_URL
 """
 
 import asyncio
+import base64
 import sys
 import time
+import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -14,10 +16,49 @@ from typing import Any
 import orjson
 
 HEAD = {"id": "chatcmpl-951c865ccb8c1bab", "object": "chat.completion.chunk", "created": 1798174211, "model": "mock"}
+VECTOR = base64.b64encode(bytes(4 * 1024)).decode()  # 1,024 floats, as the openai client asks for them
 
 
 def _event(**fields: Any) -> bytes:
     return b"data: %s\n\n" % orjson.dumps(HEAD | fields)
+
+
+def _named(kind: str, **fields: Any) -> bytes:
+    return b"event: %s\ndata: %s\n\n" % (kind.encode(), orjson.dumps({"type": kind, **fields}))
+
+
+def _answer(route: str, body: dict[str, Any], tokens: int) -> dict[str, Any]:
+    text, used = " word" * tokens, {"input_tokens": 100, "output_tokens": tokens}
+    if route == "messages":
+        return {"id": "msg_1", "type": "message", "content": [{"type": "text", "text": text}], "usage": used}
+    if route == "responses":
+        output = [{"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]}]
+        return {"id": f"resp_{uuid.uuid4().hex}", "object": "response", "output": output, "usage": used}
+    usage = {"prompt_tokens": 100, "completion_tokens": tokens, "total_tokens": 100 + tokens}
+    if route == "embeddings":
+        return {"data": [{"index": n, "embedding": VECTOR} for n in range(len(body["input"]))], "usage": usage}
+    if route in ("rerank", "score"):
+        echoed = [{"document": {"text": each}} if route == "rerank" else {} for each in body["documents"]]
+        return {"results": [{"index": n, "score": 0.5, **each} for n, each in enumerate(echoed)], "usage": usage}
+    choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": "length"}
+    return HEAD | {"object": "chat.completion", "choices": [choice], "usage": usage}
+
+
+def _stream(route: str, body: dict[str, Any], tokens: int) -> tuple[bytes, list[bytes], bytes]:
+    """Its opening, the events that it repeats, and its ending. LiteLLM ends a stream whose chunks are all alike."""
+    words, answer = [f" word{n}" for n in range(7)], _answer(route, body, 0)
+    if route == "messages":
+        deltas = [_named("content_block_delta", index=0, delta={"type": "text_delta", "text": word}) for word in words]
+        ending = _named("message_delta", delta={"stop_reason": "max_tokens"}, usage={"output_tokens": tokens})
+        return _named("message_start", message=answer), deltas, ending + _named("message_stop")
+    if route == "responses":
+        deltas = [_named("response.output_text.delta", item_id=answer["id"], delta=word) for word in words]
+        return _named("response.created", response=answer), deltas, _named("response.completed", response=answer)
+    choice = {"index": 0, "logprobs": None, "finish_reason": None}
+    ending = _event(choices=[choice | {"delta": {}, "finish_reason": "length"}])
+    if body.get("stream_options"):
+        ending += _event(choices=[], usage=answer["usage"] | {"completion_tokens": tokens})
+    return b"", [_event(choices=[choice | {"delta": {"content": w}}]) for w in words], ending + b"data: [DONE]\n\n"
 
 
 def engine(port: int) -> None:
@@ -25,44 +66,31 @@ def engine(port: int) -> None:
     import uvloop
     from aiohttp import web
 
-    # LiteLLM ends a stream whose chunks are all alike.
-    deltas = [
-        {"index": 0, "delta": {"content": f" word{n}"}, "logprobs": None, "finish_reason": None} for n in range(7)
-    ]
-    chunks = [_event(choices=[delta]) for delta in deltas]
-    finish = _event(choices=[{"index": 0, "delta": {}, "logprobs": None, "finish_reason": "length"}])
     abandoned_at = [0.0]
 
-    async def chat(request: web.Request) -> web.StreamResponse:
-        body = orjson.loads(await request.read())
-        tokens = body["max_tokens"]
-        usage = {"prompt_tokens": 100, "completion_tokens": tokens, "total_tokens": 100 + tokens}
+    async def generate(request: web.Request) -> web.StreamResponse:
+        route, body = request.match_info["route"], orjson.loads(await request.read())
+        tokens = body.get("max_tokens") or body.get("max_output_tokens", 0)
         if not body.get("stream"):
-            choice = {
-                "index": 0,
-                "message": {"role": "assistant", "content": " word" * tokens},
-                "finish_reason": "length",
-            }
-            answer = HEAD | {"object": "chat.completion", "choices": [choice], "usage": usage}
-            return web.Response(body=orjson.dumps(answer), content_type="application/json")
+            return web.Response(body=orjson.dumps(_answer(route, body, tokens)), content_type="application/json")
+        opening, chunks, ending = _stream(route, body, tokens)
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         await response.prepare(request)
         try:
             for number in range(tokens):
-                await response.write(chunks[number % len(chunks)])
+                await response.write(opening * (number == 0) + chunks[number % len(chunks)])
                 await asyncio.sleep(body.get("seed", 0) / 1000)
         except asyncio.CancelledError:
             abandoned_at[0] = time.time()
             raise
-        ending = _event(choices=[], usage=usage) if body.get("stream_options") else b""
-        await response.write_eof(finish + ending + b"data: [DONE]\n\n")
+        await response.write_eof(ending)
         return response
 
     async def about(request: web.Request) -> web.Response:
         return web.json_response({"data": [{"id": "mock"}], "abandoned_at": abandoned_at[0]})
 
     app = web.Application(client_max_size=2**26)
-    app.add_routes([web.post("/v1/chat/completions", chat), web.get("/v1/models", about)])
+    app.add_routes([web.post("/v1/{route:.+}", generate), web.get("/v1/models", about)])
     options: dict[str, Any] = {"access_log": None, "handler_cancellation": True, "backlog": 4096, "print": None}
     web.run_app(app, host="127.0.0.1", port=port, loop=uvloop.new_event_loop(), **options)
 
@@ -81,11 +109,11 @@ def relay(port: int, upstream: str) -> None:
 
     app = FastAPI(lifespan=lifespan)
 
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
+    @app.post("/v1/{route:path}")
+    async def pass_on(request: Request) -> Response:
         headers = {"content-type": "application/json"}
         answer = await app.state.session.post(
-            upstream + "/chat/completions", data=await request.body(), headers=headers
+            f"{upstream}/{request.path_params['route']}", data=await request.body(), headers=headers
         )
         if answer.content_type == "text/event-stream":
             return StreamingResponse(answer.content.iter_any(), media_type=answer.content_type)

@@ -179,7 +179,7 @@ class Exchange:
         return self._order.request.data if sent is body else orjson.dumps(sent)
 
     def _overrun(self) -> Overrun | None:
-        echoed = self._order.reserved_input_tokens * self._plan.pricing.choices if self._order.body.get("echo") else 0
+        echoed = self._plan.exact_input_tokens() * self._plan.pricing.choices if self._order.body.get("echo") else 0
         return None if self._cap_tokens is None else Overrun(self._cap_tokens + echoed)
 
     async def _relay(self, response: aiohttp.ClientResponse, stream: EventStream, overrun: Overrun | None) -> None:
@@ -235,10 +235,9 @@ class Exchange:
                 warnings.append("cached_unknown")
         else:
             tokens_per_s = min(replica.tokens_per_s, 1000 / ticket.pace_ms) if ticket.pace_ms else replica.tokens_per_s
-            written = self._written_tokens(answer, ticket.engine_s * tokens_per_s)
-            usage = Usage(plan.input_tokens, written, None)
-            total = plan.input_tokens + written
-            self._counted = {"prompt_tokens": plan.input_tokens, "completion_tokens": written, "total_tokens": total}
+            read, written = plan.exact_input_tokens(), self._written_tokens(answer, ticket.engine_s * tokens_per_s)
+            usage = Usage(read, written, None)
+            self._counted = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
             warnings.append("usage_estimated")
         if "usage_estimated" in warnings or plan.truncation or plan.output_limited or plan.video or plan.shadow:
             warnings += plan.warnings

@@ -41,6 +41,7 @@ async def prepare(
     """Without `ask`, as for a quote, a strategy can generate nothing."""
     dialect, size_bytes = request.dialect, len(request.data)
     history: Stored | None = None
+    rough = ask is not None and not (request.key and request.key.budget)  # quotes and reservations need exact counts
 
     def read() -> tuple[Model, Json, Order | None]:
         body = intake.parse(request.data)
@@ -53,7 +54,7 @@ async def prepare(
         return model, body, None if dialect.continues(body) else ordered(model, body)
 
     def ordered(model: Model, body: Json, plan: Plan | None = None) -> Order:
-        plan = plan or model.planner.plan(dialect, body, _limits(request, model), _tokens(history))
+        plan = plan or model.planner.plan(dialect, body, _limits(request, model), _tokens(history), rough=rough)
         return _order(request, body, model, plan, history)
 
     model, body, order = await intake.compute(caller, size_bytes, read)

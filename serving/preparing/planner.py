@@ -12,6 +12,7 @@ from serving.policy.limits import UNBOUNDED, Gate, Limits
 from serving.policy.pricing import Pricing
 from serving.policy.truncation import Truncation
 from serving.preparing.counting.counter import Counter, extra_joules, media_wait_s, text_of
+from serving.preparing.counting.sketch import Sketch
 from serving.preparing.strategies import STRATEGIES
 from serving.preparing.strategies.turns import Fitted, keeping
 from sweetspot import Profile
@@ -44,6 +45,11 @@ class Plan:
     """In shadow mode, what the limits would have done, if anything."""
     revise: Callable[[Request, Ask], Awaitable["Plan"]] | None = None
     """Gives a better plan, if the strategy can by asking a model."""
+    sketch: Sketch | None = None
+    """If there is one, `input_tokens` and `cached_tokens` are only good enough for scheduling."""
+
+    def exact_input_tokens(self) -> int:
+        return self.input_tokens + (self.sketch.missed_tokens() if self.sketch else 0)
 
     def report(self) -> Json:
         """What the client is told of the changes to its request."""
@@ -71,11 +77,18 @@ class Planner:
     completion_tokens: int | None = None
     """The engine's own cap on a completion that names none. A limit must not replace it with a higher one."""
 
-    def plan(self, dialect: Dialect, body: Json, limits: Limits, stored_tokens: int = 0) -> Plan:
-        """Raises `ApiError` if the request is malformed or cannot fit. The engine holds `stored_tokens` of history."""
+    def plan(
+        self, dialect: Dialect, body: Json, limits: Limits, stored_tokens: int = 0, *, rough: bool = False
+    ) -> Plan:
+        """Raises `ApiError` if the request is malformed or cannot fit. The engine holds `stored_tokens` of history.
+
+        With `rough`, a request that is sure to fit is not counted exactly.
+        """
         prompt = dialect.prompts(body, stored_tokens)
         concurrency = self.settings.plan_concurrency or self.profile.full_load
-        counts = self.counter.each(prompt)
+        sketch = Sketch(self.counter) if rough and not limits.in_joules else None
+        sketched = sketch and sketch.within(prompt, limits.max_input_tokens or math.inf)
+        counts = sketched or self.counter.each(prompt)
         extra = extra_joules(prompt.messages) if isinstance(prompt, Chat) else 0.0
         waiting = (
             media_wait_s(prompt.messages) * (self.profile.idle_watts or 0)
@@ -85,6 +98,7 @@ class Planner:
         pricing = Pricing(self.profile.energy, concurrency, len(counts), dialect.choices(body), extra, waiting)
         warnings = list(dict.fromkeys(code for count in counts for code in count.warnings))
         plan = Plan(pricing, sum(count.tokens for count in counts), dialect.output_cap(body), warnings)
+        plan.sketch = sketch if sketched else None
         if not pricing.choices:  # it has no output tokens to divide by
             limits = limits._replace(max_joules_per_token=None)
         plan.cap_binds = limits.in_joules and not self.settings.shadow
@@ -92,7 +106,7 @@ class Planner:
             plan.output_cap = self.completion_tokens
         if isinstance(prompt, Chat):
             plan.conversation = _fingerprint(prompt, body)
-            plan.cached_tokens = self._uncut_cached_tokens(prompt, plan.input_tokens)
+            plan.cached_tokens = self._uncut_cached_tokens(prompt, plan)
         longest = max(count.tokens for count in counts)
         uncountable = dialect.uncountable(body) if limits.any else None
         if not limits.in_joules and longest <= (limits.max_input_tokens or math.inf) and not uncountable:
@@ -122,14 +136,15 @@ class Planner:
             return replace(plan, shadow=error)
         return plan if limited.report() == plan.report() else replace(plan, shadow=limited)
 
-    def _uncut_cached_tokens(self, chat: Chat, tokens: int) -> int:
+    def _uncut_cached_tokens(self, chat: Chat, plan: Plan) -> int:
         """Everything before the latest reply was the previous request's prompt."""
         fresh = 0
         if self.prefix_cache and any(message["role"] == "assistant" for message in chat.messages):
+            counter = Sketch(self.counter) if plan.sketch else self.counter
             for message in reversed(chat.messages):
-                fresh += self.counter.message(message)
+                fresh += counter.message(message)
                 if message["role"] == "assistant":
-                    return max(0, tokens - fresh)
+                    return max(0, plan.input_tokens - fresh)
         return 0
 
     def _limit_chat(self, plan: Plan, gate: Gate, dialect: Dialect, body: Json, chat: Chat) -> Plan:

@@ -9,8 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from serving.api.dialects import CHAT
+from serving.api.prompts import Chat
 from serving.config import TruncationConfig
 from serving.preparing.counting.counter import Counter, PricedPart
+from serving.preparing.counting.sketch import Sketch
 from serving.preparing.counting.template import ChatTemplate
 from serving.preparing.counting.tokenizer import ESTIMATE, UPPER_BOUND, load_tokenizer
 from serving.preparing.planner import Planner
@@ -157,3 +159,10 @@ def test_a_broken_tokenizer_or_template_is_named(tokenizer, tmp_path):
         load_tokenizer(str(tmp_path))
     with pytest.raises(InputError, match="chat template, line 1"):
         Counter(replace(tokenizer, chat_template="{% if"), 0)
+
+
+@given(st.lists(st.text("a 7é八\ufdfa\U0001f600\n", max_size=40), min_size=1, max_size=3), st.integers(30, 400))
+def test_a_sketch_passes_no_chat_over_the_limit_and_can_be_made_exact(counter, texts, limit):
+    chat, sketch = Chat([{"role": "user", "content": text} for text in texts], {}), Sketch(counter)
+    if rough := sketch.within(chat, limit):
+        assert rough[0].tokens + sketch.missed_tokens() == counter.chat(*chat).tokens <= limit

@@ -13,7 +13,6 @@ from serving.policy.pricing import Pricing, Usage
 
 _MOST_CHOICES = 10_000
 _VARIABLES = ("tools", "documents", "add_generation_prompt", "reasoning_effort")
-_VARIABLES = ("tools", "documents", "add_generation_prompt", "reasoning_effort")
 TEMPLATE_FIELDS = (*_VARIABLES, "functions", "chat_template_kwargs")
 
 

@@ -197,5 +197,7 @@ def _lacking(loop: Any, stock: Any, scheduler: Any) -> Iterator[str]:
         "step_with_batch_queue": ("scheduler.has_requests()", "scheduler.should_schedule()"),
     }
     for name, either in calls.items():
-        if not hasattr(loop, name) or not any(each in inspect.getsource(getattr(loop, name)) for each in either):
+        # The class's source, since a decorator may hide the method's.
+        owner = next((each for each in type(loop).__mro__ if name in vars(each)), None)
+        if owner is None or not any(each in inspect.getsource(owner) for each in either):
             yield f"a call of {either[0]} in {name}"

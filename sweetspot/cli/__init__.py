@@ -21,6 +21,7 @@ _COMMANDS = {
     "serve": "Run the OpenAI-compatible gateway.",
     "keys": "Add, list and revoke API keys and their budgets.",
     "report": "Report the energy in a ledger.",
+    "savings": "Show what a ledger's traffic saved, and what would save more.",
     "simulate": "Replay a request log under each scheduling policy.",
 }
 

@@ -1,0 +1,68 @@
+"""Making the replay agree with what the ledger saw, for a profile that does not quite describe its engine."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from serving.savings.replays import Scene
+from serving.savings.traffic import Stint
+from sweetspot import Profile
+from sweetspot.cost import weighted_sum
+from sweetspot.power import extra_joules
+
+_TOLERANCE = 0.1  # the simulator alone can be nearly this far off, so a smaller miss says nothing of the profile
+_TIMING_ROUNDS = 4
+_DAMPING = 0.7  # a slower engine also has more in flight, so latency grows faster than the profile's times
+
+
+class Matched(NamedTuple):
+    scene: Scene
+    scale: float = 1.0
+    """What the scene's joules must be multiplied by."""
+    miss: float = 0.0
+    """How far the replay's energy was from the meter's before that, as a share."""
+
+
+def match(stint: Stint, scene: Scene, learned: Callable[[], Profile | None]) -> Matched:
+    scene = _retimed(scene) if stint.recorded else scene
+    if stint.metered_requests < stint.requests / 2 or not stint.metered_s:
+        return Matched(scene)
+    if _miss(stint, scene) > _TOLERANCE and (profile := learned()):
+        scene = min(scene, replace(scene, profile=profile), key=lambda each: _miss(stint, each))
+    replayed_joules = stint.weight * (scene.as_run.energy_joules + scene.tower_joules)
+    miss = _miss(stint, scene)
+    return Matched(scene, stint.request_joules / replayed_joules if miss > _TOLERANCE and replayed_joules else 1, miss)
+
+
+def _miss(stint: Stint, scene: Scene) -> float:
+    """As a share of the joules above idle. With low idle it is of all the joules, since the clocks move the base."""
+    profile, span_s = scene.profile, stint.metered_s
+    metered_joules = stint.request_joules + stint.metered_idle_joules * (profile.idle_watts is not None)
+    replayed_joules = stint.weight * scene.total(scene.as_run, span_s / stint.weight)
+    base_joules = 0 if profile.low_idle else (profile.idle_watts or 0) * span_s
+    return min(1.0, abs(replayed_joules - metered_joules) / max(replayed_joules - base_joules, 1e-9))
+
+
+def _retimed(scene: Scene) -> Scene:
+    """With the engine's real speed, which decides how many requests share a step. Only unpaced requests show it."""
+    sample, start, slowness = scene.sample, scene.profile, 1.0
+    unpaced = sample["pace_ms"] == 0
+    real_s = (sample["duration_s"] - sample["held_s"])[unpaced].sum()
+    for _ in range(_TIMING_ROUNDS):
+        replayed_s = scene.as_run.latency_s[unpaced].sum()
+        if real_s <= 0 or replayed_s <= 0 or abs(real_s / replayed_s - 1) <= _TOLERANCE / (1 if slowness == 1 else 3):
+            break
+        slowness *= float(real_s / replayed_s) ** _DAMPING
+        scene = replace(scene, profile=_slowed(start, slowness))
+    return scene
+
+
+def _slowed(profile: Profile, slowness: float) -> Profile:
+    assert profile.time is not None
+    energy = weighted_sum([(profile.energy, 1), (profile.time, extra_joules(profile, slowness - 1))])
+    time = weighted_sum([(profile.time, slowness)])
+    return replace(
+        profile,
+        energy=replace(energy, included_step_share=profile.energy.included_step_share),
+        time=replace(time, included_step_share=profile.time.included_step_share),
+    )

@@ -1,0 +1,165 @@
+"""A ledger's traffic, divided by how it was served, and sampled so that it can be replayed quickly."""
+
+import math
+from bisect import bisect_right
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from sqlalchemy import Connection, Row, func, select
+
+from serving.ledger.reports import Scope
+from serving.ledger.schema import meters, requests, usage
+from serving.ledger.setups import Setup, read_setups
+from sweetspot import InputError, load_profile
+
+Sample = NDArray[Any]
+"""A record a request, with the fields in `_FIELDS`. `gap_s` is the time since the arrival before it."""
+
+SAMPLED_REQUESTS = 40_000
+BLOCK = 1000
+"""Requests are sampled in runs of this many, so that each keeps the neighbours with which it shared steps."""
+
+_COPIED = (
+    *("input_tokens", "output_tokens", "cached_tokens", "cached_before", "duration_s", "held_s", "deadline_s"),
+    *("pace_ms", "is_summary", "tower_joules", "pruned_tokens", "pruned_tower_joules"),
+)
+_FIELDS = np.dtype([(name, float) for name in ("gap_s", "replica", "cut_tokens", *_COPIED)])
+_SAME_START_S = 1.0
+_HOUR_S = 3600
+
+
+@dataclass(eq=False)
+class Stint:
+    """The requests that some replicas served under one setup. The first release recorded no setup."""
+
+    model: str
+    setup: Setup | None
+    since: float
+    until: float = math.inf
+    recorded: bool = True
+    upstreams: dict[str, int] = field(default_factory=dict)
+    requests: int = 0
+    metered_requests: int = 0
+    request_joules: float = 0.0
+    stated_saved_joules: float = 0.0
+    """Of cuts that cannot be replayed, as the gateway estimated it."""
+    first_at: float = math.inf
+    last_at: float = -math.inf
+    metered_s: float = 0.0
+    """Summed over the replicas."""
+    metered_idle_joules: float = 0.0
+    warnings: set[str] = field(default_factory=set)
+    sample: Sample = field(default_factory=lambda: np.empty(0, _FIELDS))
+    _sampled: list[tuple[float, ...]] = field(default_factory=list)
+    _arrived_at: float | None = None
+
+    @property
+    def weight(self) -> float:
+        """How many requests each sampled one stands for."""
+        return self.requests / len(self.sample)
+
+    @property
+    def replica_s(self) -> float:
+        """How long its replicas were on: while they were metered, or else from its first request to its last."""
+        return max(self.metered_s, len(self.upstreams) * (self.last_at - self.first_at))
+
+    def add(self, row: Row[Any], stride: int) -> None:
+        _, upstream, _, at, duration_s, joules, metered_joules, before, after, saved, shadow, warning, *copied = row
+        replica = self.upstreams.setdefault(upstream, len(self.upstreams))
+        replayable = before is not None and not shadow and row.cached_before is not None
+        if saved and not shadow and not replayable:
+            self.stated_saved_joules += saved
+        if self.requests // BLOCK % stride == 0:
+            gap_s = 0.0 if self._arrived_at is None else at - self._arrived_at
+            self._sampled.append((gap_s, replica, before - after if replayable else 0, *(v or 0 for v in copied)))
+        self.requests += 1
+        self.metered_requests += metered_joules is not None
+        self.request_joules += joules if metered_joules is None else metered_joules
+        self.first_at, self.last_at, self._arrived_at = min(self.first_at, at), max(self.last_at, at + duration_s), at
+        if warning:
+            self.warnings.add(warning)
+
+    def close(self) -> None:
+        self.sample, self._sampled = np.array(self._sampled, _FIELDS), []
+
+
+def read_stints(connection: Connection, scope: Scope) -> list[Stint]:
+    """Those with requests in the scope."""
+    count = connection.scalar(select(func.sum(usage.c.requests)).where(scope.within(usage.c.hour, _HOUR_S)))
+    stride = max(1, math.ceil((count or 0) / SAMPLED_REQUESTS))
+    histories, older = _histories(connection), dict[tuple[str, str], Stint]()
+    starts = {upstream: [stint.since for stint in history] for upstream, history in histories.items()}
+    query = select(
+        *requests.c["model", "upstream", "profile", "started_at"],
+        requests.c.duration_s.label("took_s"),
+        *requests.c["corrected_joules", "metered_joules", "tokens_before", "tokens_after", "saved_joules", "shadow"],
+        requests.c.profile_warning,
+        *requests.c[_COPIED],
+    ).where(requests.c.concurrency.is_not(None), scope.within(requests.c.started_at, 1))
+    for row in connection.execute(query.order_by(requests.c.id).execution_options(yield_per=5000)):
+        model, upstream, profile, at = row[:4]
+        if row.held_s is not None and (place := bisect_right(starts.get(upstream, ()), at)):
+            stint = histories[upstream][place - 1]
+        elif (stint := older.get((model, profile))) is None:  # type: ignore[assignment]
+            stint = older[model, profile] = Stint(model, _guessed_setup(model, profile), at, recorded=False)
+        stint.add(row, stride)
+    for stint in older.values():
+        stint.until = stint.last_at
+    every = {*older.values(), *(stint for history in histories.values() for stint in history)}
+    stints = sorted((stint for stint in every if stint.requests), key=lambda stint: stint.first_at)
+    for stint in stints:
+        stint.close()
+    _share_meters(connection, scope, stints)
+    return stints
+
+
+def _histories(connection: Connection) -> dict[str, list[Stint]]:
+    """Each upstream's stints, oldest first. Models that share their engines, as adapters do, share their stints."""
+    histories: defaultdict[str, list[Stint]] = defaultdict(list)
+    seen: dict[tuple[str, ...], tuple[float, str]] = {}
+    for since, setup in read_setups(connection):
+        seen_at, model = seen.get(setup.upstreams, (-math.inf, ""))
+        if since - seen_at < _SAME_START_S and model != setup.model:
+            continue
+        seen[setup.upstreams] = since, setup.model
+        current = [histories[name][-1] for name in setup.upstreams if histories[name]]
+        if len(current) == len(setup.upstreams) and all(stint.setup == setup for stint in current):
+            continue
+        for stint in current:
+            stint.until = min(stint.until, since)
+        stint = Stint(setup.model, setup, since, upstreams={name: i for i, name in enumerate(setup.upstreams)})
+        for name in setup.upstreams:
+            histories[name].append(stint)
+    return histories
+
+
+def _guessed_setup(model: str, profile: str) -> Setup | None:
+    with suppress(InputError):
+        return Setup(model, (), load_profile(profile), {})
+    return None
+
+
+def _share_meters(connection: Connection, scope: Scope, stints: list[Stint]) -> None:
+    """A meter's hour goes to the stints on its GPUs, by how much of the hour each of them lasted."""
+    query = select(meters.c.hour, meters.c.source, func.sum(meters.c.metered_s), func.sum(meters.c.idle_joules))
+    query = query.where(scope.within(meters.c.hour, _HOUR_S)).group_by(meters.c.hour, meters.c.source)
+    on_source: dict[str, dict[Stint, int]] = {}
+    for hour, source, metered_s, idle_joules in connection.execute(query):
+        if source not in on_source:
+            names = {source, *source.split("+")}
+            on_source[source] = {each: count for each in stints if (count := len(names & each.upstreams.keys()))}
+        start, end = hour * _HOUR_S, (hour + 1) * _HOUR_S
+        spans = {
+            each: min(end, each.until, each.last_at + _HOUR_S) - max(start, each.since) for each in on_source[source]
+        }
+        spans = {stint: span_s for stint, span_s in spans.items() if span_s > 0}
+        if not spans and on_source[source]:  # an hour with no traffic near it
+            spans = {min(on_source[source], key=lambda each: max(each.since - end, start - each.last_at)): 1.0}
+        for stint, span_s in spans.items():
+            share = span_s / sum(spans.values())
+            stint.metered_s += share * metered_s * on_source[source][stint]
+            stint.metered_idle_joules += share * idle_joules

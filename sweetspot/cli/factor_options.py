@@ -1,0 +1,45 @@
+"""The options of the commands that read a ledger's period and turn its joules into cost and CO2e."""
+
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+from serving.config import AccountingSettings, load_config
+from serving.ledger.reports import Factors
+from sweetspot.cli.options import Command, combined
+from sweetspot.errors import InputError
+
+_FACTORS = ("pue", "grid_gco2e_per_kwh", "price_per_kwh")
+_options = combined(
+    click.option(
+        "--ledger",
+        metavar="FILE_OR_URL",
+        envvar="SWEETSPOT_LEDGER",
+        show_envvar=True,
+        help="A SQLite file or a postgresql:// URL.",
+    ),
+    click.option("--config", type=click.Path(path_type=Path), help="The gateway's config, for its ledger and factors."),
+    click.option("--since", metavar="YYYY-MM-DD", help="The first day, in UTC."),
+    click.option("--until", metavar="YYYY-MM-DD", help="The last day, in UTC."),
+    click.option("--pue", type=float, help="Facility energy over IT energy; scales cost and CO2e.  [default: 1]"),
+    click.option("--grid-gco2e-per-kwh", type=float, help="The grid's carbon intensity. Without it CO2e is unknown."),
+    click.option("--price-per-kwh", type=float, help="In your currency. Without it cost is unknown."),
+)
+
+
+def ledger_and_factors(command: Command) -> Command:
+    """The command receives `ledger`, `since`, `until` and `factors`. Flags override the config."""
+
+    @_options
+    @wraps(command)
+    def with_factors(ledger: str | None, config: Path | None, **arguments: Any) -> None:
+        settings = load_config(config).accounting if config else AccountingSettings()
+        given = {name: arguments.pop(name) for name in _FACTORS}
+        factors = Factors(**{name: getattr(settings, name) if each is None else each for name, each in given.items()})
+        if not (ledger := ledger or settings.ledger):
+            raise InputError("Give --ledger, or a --config that names one.")
+        command(ledger=ledger, factors=factors, **arguments)
+
+    return with_factors

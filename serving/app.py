@@ -1,7 +1,9 @@
 """The HTTP routes, and what every request for an engine begins and ends with."""
 
+import logging
 import traceback
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import lru_cache
 
 import orjson
 from fastapi import FastAPI
@@ -13,7 +15,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from serving.api.caller import JSON_TYPE, Caller, Connection
 from serving.api.dialects import CHAT, DIALECTS, MESSAGES
 from serving.api.request import Request
-from serving.errors import ApiError, log
+from serving.errors import ApiError
+from serving.faults import Fault
 from serving.gateway import Gateway
 from serving.monitoring.routes import build_router
 from serving.pipeline import Pipeline, relay, unpriced
@@ -100,5 +103,11 @@ def _anthropic(headers: dict[bytes, bytes]) -> bool:
 
 def _internal(error: Exception) -> ApiError:
     # The message of an exception may quote a prompt, so only its kind and place are logged.
-    log.error("%s in a request:\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
+    kind, trace = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+    _bug(kind, trace).occur(f"{kind} in a request:\n{trace}")
     return ApiError(500, "internal_error", "The gateway failed. Its log says where.")
+
+
+@lru_cache
+def _bug(kind: str, trace: str) -> Fault:
+    return Fault(f"Requests no longer meet that {kind}.", logging.ERROR)

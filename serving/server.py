@@ -55,6 +55,8 @@ def run(config: GatewayConfig, listener: socket.socket) -> None:
     gc.freeze()  # what has been imported lives for ever, and need not be scanned again
     gc.set_threshold(20_000)
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
+    # Leaving an answer unfinished is how a client is told that the engine broke off.
+    logging.getLogger("uvicorn.error").addFilter(lambda record: "without completing" not in str(record.msg))
     importlib.import_module("asyncio" if sys.platform == "win32" else "uvloop").run(serve(config, listener))
 
 

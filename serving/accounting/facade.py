@@ -1,7 +1,6 @@
 """The one object through which the gateway does its accounting. Call it from the event loop's thread."""
 
 import asyncio
-import logging
 import secrets
 import time
 from collections.abc import Callable, Iterable
@@ -14,6 +13,7 @@ from serving.accounting.tally import Tally
 from serving.accounting.ticket import MAX_TOKENS, Ticket
 from serving.config import AccountingSettings, SchedulingSettings
 from serving.errors import ApiError
+from serving.faults import Fault
 from serving.ledger.budgets import Claim, Denial
 from serving.ledger.records import NO_KEY, Amendment, Batch, Key, Refusal, Row
 from serving.metering.accounts import Metering
@@ -24,8 +24,6 @@ if TYPE_CHECKING:
     from serving.ledger.database import Database
     from serving.ledger.views import Views
     from serving.ledger.writer import Writer
-
-logger = logging.getLogger("sweetspot.ledger")
 
 _TICK_S = 1.0
 
@@ -43,6 +41,7 @@ class Accounting:
         self._database: Database | None = None
         self._keyring: Keyring | None = None
         self._ticking: asyncio.Task[None] | None = None
+        self._unreadable = Fault("The ledger can be read again.")
         # Its own threads, so that slow reports cannot hold up the keys or the gateway's other work.
         self._readers = ThreadPoolExecutor(2, "ledger-reader")
 
@@ -152,10 +151,12 @@ class Accounting:
             self._readers, database.read, lambda connection: query(Views(connection, factors))
         )
         try:
-            return await asyncio.wait_for(running, 2 * self.settings.ledger_timeout_s)
+            result = await asyncio.wait_for(running, 2 * self.settings.ledger_timeout_s)
         except (SQLAlchemyError, TimeoutError) as error:
-            logger.warning("Cannot read the ledger: %s", describe(error))
+            self._unreadable.begin(f"Cannot read the ledger: {describe(error)}")
             raise ledger_unavailable("it cannot be read") from error
+        self._unreadable.end()
+        return result
 
     def _open_ledger(self, location: str) -> None:
         from serving.ledger.database import open_database, unusable

@@ -55,7 +55,8 @@ def create_app(gateway: Gateway) -> ASGIApp:
         path = "/".join(filter(None, scope["path"].split("/")))
         version, _, path = _ALIASES.get(path, path).partition("/")
         if version == "v1" and path and (run := _route_for(scope["method"], "/" + path)):
-            return await _handle(gateway.pipeline, run, scope, "/" + path, Connection(receive, send))
+            connection = Connection(scope["state"]["link"], receive, send)
+            return await _handle(gateway.pipeline, run, scope, "/" + path, connection)
         return await own(scope, receive, send)
 
     def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:

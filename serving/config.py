@@ -167,7 +167,9 @@ class GatewayConfig(Settings):
     max_buffered_bytes: Size = 2**30
     max_json_depth: Annotated[Count, Field(ge=8, le=200)] = 64
     max_in_flight: Count = 4096
+    head_timeout_s: Positive = 10
     body_timeout_s: Positive = 60
+    send_timeout_s: Positive = 60
     startup_wait_s: Annotated[float, Field(ge=0)] = 3
     shutdown_grace_s: Annotated[float, Field(ge=0)] = 25
     accounting: AccountingSettings = AccountingSettings()

@@ -5,14 +5,18 @@ import errno
 import gc
 import importlib
 import logging
+import os
 import socket
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
+from typing import cast
 
 import uvicorn
 
+from serving.api.link import KEEP_ALIVE_S, Link
 from serving.app import create_app
 from serving.config import GatewayConfig
 from serving.errors import log
@@ -20,7 +24,7 @@ from serving.gateway import Gateway
 from sweetspot import InputError
 
 _BACKLOG = 4096
-_KEEP_ALIVE_S = 75  # longer than the 60 s for which common load balancers keep an idle connection
+_CROWDED_IDLE_S = 1
 
 
 @contextmanager
@@ -64,7 +68,7 @@ class _Server(uvicorn.Server):
     def __init__(self, gateway: Gateway, stop: asyncio.Event | None) -> None:
         config = uvicorn.Config(
             create_app(gateway),
-            http="httptools",
+            http=Link,
             ws="none",
             lifespan="off",
             interface="asgi3",
@@ -73,14 +77,25 @@ class _Server(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             backlog=_BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_keep_alive=KEEP_ALIVE_S,
             timeout_graceful_shutdown=int(gateway.config.shutdown_grace_s) + 10,
         )
         super().__init__(config)
         self._gateway, self._stop = gateway, stop
 
     async def on_tick(self, counter: int) -> bool:
+        if counter % 10 == 0:
+            self._check_links()
         return await super().on_tick(counter) or (self._stop is not None and self._stop.is_set())
+
+    def _check_links(self) -> None:
+        config, links, now_s = self._gateway.config, cast("set[Link]", self.server_state.connections), time.monotonic()
+        # Each request needs a second socket, for its engine.
+        crowded = sys.platform != "win32" and len(links) > os.sysconf("SC_OPEN_MAX") // 2
+        for link in list(links):
+            link.check(
+                now_s, config.head_timeout_s, config.send_timeout_s, _CROWDED_IDLE_S if crowded else KEEP_ALIVE_S
+            )
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._gateway.drain()

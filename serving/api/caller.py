@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from starlette.types import Message, Receive, Send
 
+from serving.api.link import Link
 from serving.errors import ApiError
 
 Headers = list[tuple[bytes, bytes]]
@@ -97,28 +98,31 @@ class Collector(Caller):
 class Connection(Caller):
     """A client, spoken to in plain ASGI so that its leaving is noticed at once."""
 
-    def __init__(self, receive: Receive, send: Send) -> None:
+    def __init__(self, link: Link, receive: Receive, send: Send) -> None:
         super().__init__(send)
-        self._receive = receive
-        self._watcher: asyncio.Task[None] | None = None
+        self._link, self._receive = link, receive
+        link.on_lost = self._lose
+        if link.lost:
+            self._lose()
 
     def close(self) -> None:
-        if self._watcher is not None:
-            self._watcher.cancel()
+        if self._link.on_lost == self._lose:
+            self._link.on_lost = None
 
     async def read_piece(self) -> tuple[bytes, bool]:
-        """The next piece of the body, and whether more follows. After the last, the connection is watched."""
+        """The next piece of the body, and whether more follows."""
         message = await self._receive()
         if message["type"] == "http.disconnect":
             raise left()
-        more = message.get("more_body", False)
-        if not more:
-            self._watcher = asyncio.get_running_loop().create_task(self._watch())
-        return message.get("body", b""), more
+        self._link.flow.resume_reading()  # or the client's leaving would go unseen
+        return message.get("body", b""), message.get("more_body", False)
 
-    async def _watch(self) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
+    async def answer(self, status: int, body: bytes, headers: Iterable[tuple[bytes, bytes]] = (JSON_TYPE,)) -> None:
+        if body and not self._link.lost and self._link.scope["method"] != "HEAD" and not self._link.pipeline:
+            self._link.output.join_next_two()
+        await super().answer(status, body, headers)
+
+    def _lose(self) -> None:
         self.abort(left())
 
 

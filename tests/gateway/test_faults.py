@@ -1,6 +1,33 @@
 """One bad client or one bad answer harms nobody else, and is logged once."""
 
+import socket
+from contextlib import ExitStack, suppress
+
+import pytest
+
 from tests.gateway.harness import until
+
+HEAD = b"POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\n"
+
+
+@pytest.fixture
+def connect():
+    with ExitStack() as stack:
+
+        def opened(gateway, data=b""):
+            client = stack.enter_context(socket.create_connection(("127.0.0.1", gateway.port), timeout=20))
+            client.sendall(data)
+            return client
+
+        yield opened
+
+
+def is_closed(client):
+    """Waits for it, reading whatever comes."""
+    with suppress(ConnectionError):
+        while client.recv(2**20):
+            pass
+    return True
 
 
 def test_a_bug_is_logged_when_it_starts_and_when_it_ends(gateway, monkeypatch, caplog):
@@ -9,3 +36,29 @@ def test_a_bug_is_logged_when_it_starts_and_when_it_ends(gateway, monkeypatch, c
     assert {gateway.chat().status for _ in range(20)} == {500}
     until(lambda: "It happened 20 times" in caplog.text)
     assert caplog.text.count("ZeroDivisionError") == 2
+
+
+def test_a_connection_that_sends_no_whole_head_is_closed_and_one_in_use_is_not(site, engine, connect):
+    gateway, engine.gather = site.gateway(engine, settings={"head_timeout_s": 0.1}), 2
+    waiting = gateway.open_chat()
+    silent = [connect(gateway), connect(gateway, HEAD), connect(gateway, b"GET /health HTTP/1.1\r\n\r\n")]
+    assert silent[2].recv(4096).startswith(b"HTTP/1.1 200")
+    silent[2].sendall(HEAD)
+    assert all(map(is_closed, silent))
+    engine.gather = 1
+    assert waiting.getresponse().status == 200
+
+
+def test_an_endless_head_is_cut_off(gateway, connect):
+    client = connect(gateway, HEAD + b"a: ")
+    with pytest.raises(ConnectionError):
+        for _ in range(100):
+            client.sendall(b"a" * 2**20)
+    assert gateway.chat().status == 200
+
+
+def test_requests_sent_back_to_back_are_each_answered(gateway, connect):
+    body = b'{"messages": [{"role": "user", "content": "a"}]}'
+    one = b"content-length: %d\r\n\r\n%s" % (len(body), body)
+    client = connect(gateway, (HEAD + one) * 2 + HEAD + b"connection: close\r\n" + one)
+    assert client.makefile("rb").read().count(b'"energy":') == 3

@@ -1,0 +1,78 @@
+"""A client's TCP connection. uvicorn speaks HTTP on it, and this adds the limits that uvicorn lacks."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+KEEP_ALIVE_S = 75  # longer than the 60 s for which common load balancers keep an idle connection
+_HEAD_BYTES = 2**20
+
+
+class Output:
+    """A transport that can send an answer's head with its body. Each write is a system call and a packet."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self._write, self.is_closing = transport, transport.write, transport.is_closing
+        self._head: bytes | None = None
+
+    def join_next_two(self) -> None:
+        self._head = b""
+
+    def write(self, data: bytes) -> None:
+        if self._head is None:
+            self._write(data)
+        elif self._head:
+            self._write(self._head + data)
+            self._head = None
+        else:
+            self._head = data
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+
+class Link(HttpToolsProtocol):
+    """A request finds it in its scope, under `state`."""
+
+    on_lost: Callable[[], None] | None = None
+    lost = False
+    _head_bytes: int | None = None
+    _state: object = None
+    _since_s = 0.0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.output = Output(transport)
+        self.transport, self.app_state = self.output, {"link": self}  # type: ignore[assignment]
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self.lost, self.app_state, self._state = True, {}, None
+        self.scope = self.cycle = None  # type: ignore[assignment]  # they refer back to this
+        if self.on_lost:
+            self.on_lost()
+
+    def data_received(self, data: bytes) -> None:
+        earlier = self.cycle
+        super().data_received(data)
+        if self.cycle is not earlier or (earlier and earlier.scope is self.scope):
+            self._head_bytes = None
+        else:  # a head has begun and not ended
+            self._head_bytes = (self._head_bytes or 0) + len(data)
+            if self._head_bytes > _HEAD_BYTES:
+                self.output.abort()
+
+    def check(self, now_s: float, head_timeout_s: float, send_timeout_s: float, idle_timeout_s: float) -> None:
+        """Called about once a second. It ends a connection whose client sends no request, or reads no answer."""
+        unread_bytes, cycle = self.output.get_write_buffer_size(), self.cycle
+        waiting, in_head = cycle is None or cycle.response_complete, cycle is None or self._head_bytes is not None
+        if (state := (unread_bytes, cycle, waiting, in_head)) != self._state:
+            self._state, self._since_s = state, now_s
+        elif unread_bytes or waiting:
+            most_s = (
+                send_timeout_s if unread_bytes else min(idle_timeout_s, head_timeout_s if in_head else KEEP_ALIVE_S)
+            )
+            if now_s - self._since_s >= most_s:
+                self.output.abort()

@@ -80,8 +80,8 @@ async def _handle(pipeline: Pipeline, route: Route, scope: Scope, path: str, con
     intake, headers = pipeline.intake, dict(scope["headers"])
     dialect = DIALECTS.get(path) or (MESSAGES if path.startswith("/messages/") or _anthropic(headers) else CHAT)
     try:
-        intake.admit(connection)
         key = await pipeline.accounting.authenticate(*dialect.authorizations(headers))
+        intake.admit(connection, key)
         with connection:
             data = await intake.read(connection, headers)
         query = scope["query_string"].decode("latin-1")

@@ -35,7 +35,8 @@ class Caller:
         self.answer_started = False
         self.answer_headers: Headers = []
         """Added to whatever is answered."""
-        self.held_bytes = 0
+        self.key_id: int | None = None
+        self.held_bytes = self.answer_bytes = 0
         self.progressed = True
         self._task: asyncio.Task[Any] | None = None
         self._reason: ApiError | None = None
@@ -58,6 +59,14 @@ class Caller:
             self._reason = reason
             if self._task is not None:
                 self._task.cancel()
+
+    @property
+    def awaited(self) -> bool:
+        """Whether the request waits for its own client, to send the body or to read the answer."""
+        return False
+
+    def evict(self, reason: ApiError) -> None:
+        self.abort(reason)
 
     def wait_at_most(self, patience: Patience | None) -> None:
         """Abort if this long passes without `progressed` being set."""
@@ -101,9 +110,20 @@ class Connection(Caller):
     def __init__(self, link: Link, receive: Receive, send: Send) -> None:
         super().__init__(send)
         self._link, self._receive = link, receive
+        self._reading = False
         link.on_lost = self._lose
         if link.lost:
             self._lose()
+
+    @property
+    def awaited(self) -> bool:
+        return self._reading or self._link.flow.write_paused
+
+    def evict(self, reason: ApiError) -> None:
+        if self._reading:
+            self.abort(reason)
+        else:
+            self._link.output.abort()
 
     def close(self) -> None:
         if self._link.on_lost == self._lose:
@@ -111,7 +131,9 @@ class Connection(Caller):
 
     async def read_piece(self) -> tuple[bytes, bool]:
         """The next piece of the body, and whether more follows."""
+        self._reading = True
         message = await self._receive()
+        self._reading = False
         if message["type"] == "http.disconnect":
             raise left()
         self._link.flow.resume_reading()  # or the client's leaving would go unseen

@@ -2,8 +2,10 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import orjson
@@ -12,6 +14,7 @@ from serving.api.caller import Caller, Connection, Patience
 from serving.api.encodings import expander
 from serving.config import GatewayConfig
 from serving.errors import ApiError, busy
+from serving.ledger.records import Key
 
 _NESTING = frozenset((dict, list))
 # Planning a body of this size holds the loop for some tens of milliseconds at worst; a larger one goes to a thread.
@@ -25,9 +28,8 @@ class Intake:
     """Knows every request in flight and the bytes that they hold."""
 
     def __init__(self, config: GatewayConfig) -> None:
-        self._config = config
-        self._buffered_bytes = 0
-        self._patience = Patience(config.body_timeout_s, 408, "request_timeout", "The body took more than {:g} s.")
+        self.config = config
+        self.buffered_bytes = 0
         self.callers: set[Caller] = set()
         self.threads = ThreadPoolExecutor(_PLANNING_THREADS, "planning")
 
@@ -48,27 +50,46 @@ class Intake:
         while self.callers and time.monotonic() < give_up_at:  # noqa: ASYNC110 (an event would cost every request)
             await asyncio.sleep(0.02)
 
-    def admit(self, caller: Caller) -> None:
-        if len(self.callers) >= self._config.max_in_flight:
+    def admit(self, caller: Caller, key: Key | None = None) -> None:
+        caller.key_id = key.id if key else None
+        if len(self.callers) >= self.config.max_in_flight and not self._evict_for(caller, lambda _: 1):
             raise busy("too_many_requests", f"The gateway has its {len(self.callers):,} requests in flight. Try again.")
         self.callers.add(caller)
 
     def dismiss(self, caller: Caller) -> None:
         self.callers.discard(caller)
-        self._buffered_bytes -= caller.held_bytes
+        self.buffered_bytes -= caller.held_bytes
+        caller.held_bytes = 0
+
+    def _evict_for(self, needy: Caller, size: Callable[[Caller], int]) -> bool:
+        """A request that waits for its own client gives way, if its key holds more than the needy one's."""
+        awaited = [caller for caller in self.callers if caller.key_id != needy.key_id and caller.awaited]
+        if not awaited:
+            return False
+        held: Counter[int | None] = Counter()
+        for caller in self.callers | {needy}:
+            held[caller.key_id] += size(caller)
+        victim = max(awaited, key=lambda caller: (held[caller.key_id], size(caller)))
+        if held[victim.key_id] < held[needy.key_id]:
+            return False
+        self.dismiss(victim)
+        victim.evict(busy("too_many_requests", "The gateway is full, and this key holds the most of it. Try again."))
+        return True
 
     async def read(self, caller: Connection, headers: dict[bytes, bytes]) -> bytes:
         """The body, expanded if it came compressed; `headers` then lose their content-encoding."""
         expand = expander(headers.pop(b"content-encoding")) if b"content-encoding" in headers else None
         declared = headers.get(b"content-length", b"")
-        if declared.isdigit() and int(declared) > self._config.max_body_bytes:
+        if declared.isdigit() and int(declared) > self.config.max_body_bytes:
             raise self._too_large()
-        caller.wait_at_most(self._patience)
+        caller.wait_at_most(
+            Patience(self.config.body_timeout_s, 408, "request_timeout", "The body took more than {:g} s.")
+        )
         pieces, more = [], True
         while more:
             piece, more = await caller.read_piece()
             pieces.append(piece)
-            self._hold(caller, len(piece))
+            self._hold_body(caller, len(piece))
         data = b"".join(pieces)
         if expand is None or not data:
             return data
@@ -76,16 +97,20 @@ class Intake:
         expanding, pieces, run = expand(data), [], asyncio.get_running_loop().run_in_executor
         while piece := await run(self.threads, next, expanding, b""):
             pieces.append(piece)
-            self._hold(caller, len(piece))
+            self._hold_body(caller, len(piece))
         return b"".join(pieces)
+
+    def _hold_body(self, caller: Caller, size_bytes: int) -> None:
+        if caller.held_bytes + size_bytes > self.config.max_body_bytes:
+            raise self._too_large()
+        self._hold(caller, size_bytes)
 
     def _hold(self, caller: Caller, size_bytes: int) -> None:
         caller.held_bytes += size_bytes
-        self._buffered_bytes += size_bytes
-        if caller.held_bytes > self._config.max_body_bytes:
-            raise self._too_large()
-        if size_bytes > 0 and self._buffered_bytes > max(self._config.max_buffered_bytes, caller.held_bytes):
-            raise busy("too_many_bytes", "The gateway holds too many large requests. Try again.")
+        self.buffered_bytes += size_bytes
+        while size_bytes > 0 and self.buffered_bytes > max(self.config.max_buffered_bytes, caller.held_bytes):
+            if not self._evict_for(caller, attrgetter("held_bytes")):
+                raise busy("too_many_bytes", "The gateway holds too many large requests. Try again.")
 
     async def compute(self, caller: Caller, size_bytes: int, work: Callable[[], Result]) -> Result:
         """Work on a body of this size without holding up the other requests."""
@@ -96,7 +121,7 @@ class Intake:
 
     def parse(self, data: bytes) -> dict[str, Any]:
         """The JSON object in a body."""
-        most = self._config.max_json_depth
+        most = self.config.max_json_depth
         try:
             body = orjson.loads(data)
         except orjson.JSONDecodeError as error:
@@ -111,7 +136,7 @@ class Intake:
         return body
 
     def _too_large(self) -> ApiError:
-        return ApiError(413, "body_too_large", f"The body is over the limit of {self._config.max_body_bytes:,} bytes.")
+        return ApiError(413, "body_too_large", f"The body is over the limit of {self.config.max_body_bytes:,} bytes.")
 
 
 def _deeper_than(body: dict[str, Any], most: int) -> bool:

@@ -1,10 +1,12 @@
 """One bad client or one bad answer harms nobody else, and is logged once."""
 
+import select
 import socket
 from contextlib import ExitStack, suppress
 
 import pytest
 
+from serving.ledger.budgets import Budget
 from tests.gateway.harness import until
 
 HEAD = b"POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\n"
@@ -62,3 +64,14 @@ def test_requests_sent_back_to_back_are_each_answered(gateway, connect):
     one = b"content-length: %d\r\n\r\n%s" % (len(body), body)
     client = connect(gateway, (HEAD + one) * 2 + HEAD + b"connection: close\r\n" + one)
     assert client.makefile("rb").read().count(b'"energy":') == 3
+
+
+@pytest.mark.parametrize("limit", [{"max_in_flight": 8}, {"max_buffered_bytes": 8000}])
+def test_one_keys_unfinished_bodies_give_way_to_other_keys(keyed, new_key, connect, limit):
+    secret = new_key("spent", budget=Budget(0))["authorization"].encode()
+    gateway, key = keyed(settings=limit)
+    unfinished = HEAD + b"authorization: %s\r\ncontent-length: 2000\r\n\r\n%s" % (secret, b" " * 1000)
+    for _ in range(3):
+        clients = [connect(gateway, unfinished) for _ in range(9)]
+        assert select.select(clients, [], [], 20)[0][0].recv(12) == b"HTTP/1.1 429"
+        assert gateway.chat(headers=key).status == 200

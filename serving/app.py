@@ -55,8 +55,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
         path = "/".join(filter(None, scope["path"].split("/")))
         version, _, path = _ALIASES.get(path, path).partition("/")
         if version == "v1" and path and (run := _route_for(scope["method"], "/" + path)):
-            connection = Connection(scope["state"]["link"], receive, send)
-            return await _handle(gateway.pipeline, run, scope, "/" + path, connection)
+            return await _handle(gateway.pipeline, run, scope, "/" + path, Connection(scope, receive, send))
         return await own(scope, receive, send)
 
     def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:

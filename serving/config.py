@@ -164,6 +164,7 @@ class GatewayConfig(Settings):
     port: Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0, le=65535)] = 8080
     cors_origins: tuple[Annotated[str, AfterValidator(_origin)], ...] = ()
     max_body_bytes: Size = 32 * 2**20
+    max_answer_bytes: Size = 64 * 2**20
     max_buffered_bytes: Size = 2**30
     max_json_depth: Annotated[Count, Field(ge=8, le=200)] = 64
     max_in_flight: Count = 4096

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
-from starlette.types import Message, Receive, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from serving.api.link import Link
 from serving.errors import ApiError
@@ -13,6 +13,7 @@ from serving.errors import ApiError
 Headers = list[tuple[bytes, bytes]]
 
 JSON_TYPE = (b"content-type", b"application/json")
+_SLICE_BYTES = 2**17
 
 
 class Patience(NamedTuple):
@@ -107,9 +108,10 @@ class Collector(Caller):
 class Connection(Caller):
     """A client, spoken to in plain ASGI so that its leaving is noticed at once."""
 
-    def __init__(self, link: Link, receive: Receive, send: Send) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         super().__init__(send)
-        self._link, self._receive = link, receive
+        link: Link = scope["state"]["link"]
+        self._link, self._receive, self._head_only = link, receive, scope["method"] == "HEAD"
         self._reading = False
         link.on_lost = self._lose
         if link.lost:
@@ -140,9 +142,18 @@ class Connection(Caller):
         return message.get("body", b""), message.get("more_body", False)
 
     async def answer(self, status: int, body: bytes, headers: Iterable[tuple[bytes, bytes]] = (JSON_TYPE,)) -> None:
-        if body and not self._link.lost and self._link.scope["method"] != "HEAD" and not self._link.pipeline:
+        if not self._head_only:
             self._link.output.join_next_two()
         await super().answer(status, body, headers)
+
+    async def finish(self, data: bytes) -> None:
+        """In slices, so that a request whose answer is not read stays in flight, and within the limits."""
+        last = max(0, len(data) - 1) // _SLICE_BYTES * _SLICE_BYTES
+        for start in range(0, last, _SLICE_BYTES):
+            await self.send(
+                {"type": "http.response.body", "body": data[start : start + _SLICE_BYTES], "more_body": True}
+            )
+        await self.send({"type": "http.response.body", "body": data[last:]})
 
     def _lose(self) -> None:
         self.abort(left())

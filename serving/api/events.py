@@ -27,7 +27,8 @@ class EventStream(ABC):
         self.usage: Json | None = None
         self.done = False
         self.answer_id: Any = None
-        self._partial = b""
+        self.partial = bytearray()
+        """What has come of an event that has not ended."""
         self._held: Json | None = None  # the event that may turn out to be the last, and so carry the energy
         self._last = b""
         self._sample: list[bytes] = []
@@ -35,7 +36,7 @@ class EventStream(ABC):
 
     def feed(self, data: bytes) -> bytes:
         """Take what one read gave, and return the whole events that can go on now."""
-        if self._partial or not data.endswith(b"\n\n") or b"\r" in data:
+        if self.partial or not data.endswith(b"\n\n") or b"\r" in data:
             data = self._whole_events(data)
         if self._held is not None or self.markers[0] in data or self.markers[1] in data:
             data = b"".join(map(self._inspect, data.split(b"\n\n")))
@@ -50,7 +51,7 @@ class EventStream(ABC):
 
     def end_of_input(self) -> bytes:
         """Some servers leave the blank line off their last event. Half an event is dropped."""
-        rest, self._partial = self._partial, b""
+        rest, self.partial = bytes(self.partial), bytearray()
         return self.feed(rest + b"\n\n") if payload_of(rest) == b"[DONE]" or parse_event(rest) is not None else b""
 
     @property
@@ -82,14 +83,19 @@ class EventStream(ABC):
         """Note what an event says, and return what can go on now."""
 
     def _whole_events(self, data: bytes) -> bytes:
-        data = self._partial + data
+        """Looks at each byte once, however long its event."""
+        partial = self.partial
         # Only CR and LF end a line, never U+2028 or U+0085. A final CR may be the first half of a CRLF.
+        if partial.endswith(b"\r"):
+            data = b"\r" + data
+            del partial[-1]
         unsure = b"\r" if data.endswith(b"\r") else b""
-        if b"\r" in data:
-            data = _LINE_END.sub(b"\n", data.removesuffix(unsure))
-        events, separator, rest = data.rpartition(b"\n\n")
-        self._partial = rest + unsure
-        return events + separator
+        searched = max(0, len(partial) - 1)
+        partial += _LINE_END.sub(b"\n", data.removesuffix(unsure)) + unsure if b"\r" in data else data
+        if (end := partial.rfind(b"\n\n", searched)) < 0:
+            return b""
+        self.partial = partial[end + 2 :]
+        return bytes(partial[: end + 2])
 
     def _last_event(self) -> Json:
         return next((event for raw in reversed(self._last.split(b"\n\n")) if (event := parse_event(raw))), {})

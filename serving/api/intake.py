@@ -1,4 +1,4 @@
-"""The limits on what comes in: requests in flight, body size and JSON depth."""
+"""The limits on what comes in: requests in flight, the bytes that they hold, and JSON depth."""
 
 import asyncio
 import time
@@ -20,6 +20,7 @@ _NESTING = frozenset((dict, list))
 # Planning a body of this size holds the loop for some tens of milliseconds at worst; a larger one goes to a thread.
 _INLINE_BYTES = 32 * 1024
 _PLANNING_THREADS = 4
+_FREE_ANSWER_BYTES = 2**16  # no more than a connection's own buffers, so a full gateway still finishes its work
 
 Result = TypeVar("Result")
 
@@ -99,6 +100,14 @@ class Intake:
             pieces.append(piece)
             self._hold_body(caller, len(piece))
         return b"".join(pieces)
+
+    def hold_answer(self, caller: Caller, size_bytes: int) -> None:
+        """This much of an answer, or of one event of it, is in memory."""
+        if size_bytes > (most := self.config.max_answer_bytes):
+            raise ApiError(502, "answer_too_large", f"The engine's answer is over the limit of {most:,} bytes.")
+        if size_bytes > max(caller.answer_bytes, _FREE_ANSWER_BYTES):
+            more_bytes, caller.answer_bytes = size_bytes - caller.answer_bytes, size_bytes
+            self._hold(caller, more_bytes)
 
     def _hold_body(self, caller: Caller, size_bytes: int) -> None:
         if caller.held_bytes + size_bytes > self.config.max_body_bytes:

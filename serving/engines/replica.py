@@ -24,7 +24,7 @@ _CREDENTIALS = "authorization cookie api-key x-api-key"
 _OF_THE_CONNECTION = "host origin expect content-length accept-encoding"
 _NOT_FORWARDED = frozenset(f"{_HOP_BY_HOP} {_CREDENTIALS} {_OF_THE_CONNECTION}".encode().split())
 _NOT_RETURNED = frozenset(f"{_HOP_BY_HOP} content-length content-encoding date server".encode().split())
-_PROBE_TIMEOUT_S = 10
+_PROBE_TIMEOUT_S, _PROBE_BYTES = 10, 2**24
 _PROBE_WHILE_DOWN_S = 0.5
 # Engines on uvicorn or cpp-httplib close an idle connection after 5 s. A request that met that close could not be
 # sent again, since nothing says whether it was read.
@@ -169,7 +169,7 @@ class Replica:
             asyncio.timeout(_PROBE_TIMEOUT_S),
             self._session.get(url, headers=self._headers, allow_redirects=False) as response,
         ):
-            return response.status, await response.read(), PACE_HEADER in response.headers
+            return response.status, await read_whole(response, _check_probe), PACE_HEADER in response.headers
 
     def _set_health(self, healthy: bool, problem: str) -> None:
         self.problem = "" if healthy else problem
@@ -179,6 +179,20 @@ class Replica:
                 log.warning("Upstream %s is %s.", self.name, "healthy again" if healthy else f"left out: {problem}")
             for listener in self.on_health:
                 listener()
+
+
+async def read_whole(response: aiohttp.ClientResponse, check: Callable[[int], None]) -> bytes:
+    """`check` gets the size so far, and raises to stop."""
+    pieces, size_bytes = [], 0
+    while piece := await response.content.readany():
+        pieces.append(piece)
+        check(size_bytes := size_bytes + len(piece))
+    return b"".join(pieces)
+
+
+def _check_probe(size_bytes: int) -> None:
+    if size_bytes > _PROBE_BYTES:
+        raise ValueError("too long")
 
 
 def returned_headers(response: aiohttp.ClientResponse) -> Headers:

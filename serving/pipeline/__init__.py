@@ -28,7 +28,7 @@ class Pipeline:
         """Raises `ApiError` unless an answer has begun. Whatever happens, a reservation is settled, once."""
         try:
             order = await prepare(request, caller, self.models, self.intake, self.stored, self.ask)
-            exchange = Exchange(order, caller, self.accounting, self.stored)
+            exchange = Exchange(order, caller, self.intake, self.accounting, self.stored)
             with caller:
                 await exchange.reserve()
         except ApiError as refusal:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from contextlib import suppress
+from functools import partial
 
 import aiohttp
 import orjson
@@ -13,8 +14,9 @@ from serving.accounting.ticket import Ticket
 from serving.api.caller import JSON_TYPE, Caller, Collector
 from serving.api.dialects import Json
 from serving.api.events import EventStream
+from serving.api.intake import Intake
 from serving.api.overrun import Overrun
-from serving.engines.replica import NeverSent, Pace, Replica, returned_headers
+from serving.engines.replica import NeverSent, Pace, Replica, read_whole, returned_headers
 from serving.errors import ApiError, Outcome
 from serving.pipeline.energy import energy_object
 from serving.pipeline.orders import Order
@@ -33,8 +35,11 @@ class Exchange:
 
     _ticket: Ticket
 
-    def __init__(self, order: Order, caller: Caller, accounting: Accounting, stored: StoredResponses) -> None:
-        self._order, self._caller, self._accounting, self._stored = order, caller, accounting, stored
+    def __init__(
+        self, order: Order, caller: Caller, intake: Intake, accounting: Accounting, stored: StoredResponses
+    ) -> None:
+        self._order, self._caller, self._intake = order, caller, intake
+        self._accounting, self._stored = accounting, stored
         self._dialect, self._model, self._plan = order.request.dialect, order.model, order.plan
         self._stream, self._stream_fields = self._dialect.stream(order.body, order.plan.pricing)
         self._unreachable: list[str] = []
@@ -113,12 +118,12 @@ class Exchange:
             self._plan.changes, self._plan.revise = {}, None
             await self._relay(response, self._stream, overrun)
         else:
-            self._data = await response.read()
+            self._data = await read_whole(response, partial(self._intake.hold_answer, self._caller))
         return True
 
     async def settle(self) -> None:
         """Charge for an answer that the engine has ended, and end it for the caller."""
-        stream, response, data = self._stream, self._response, self._data
+        stream, response, data, self._data = self._stream, self._response, self._data, None
         assert response is not None
         if data is None:
             assert stream is not None
@@ -139,6 +144,7 @@ class Exchange:
                 data = b'%s,"energy":%s}' % (data[:-1], orjson.dumps(energy))  # the rest stays byte for byte
             else:
                 data = json.dumps({**answer, "energy": energy}).encode()
+        answer = None  # a slow reader should hold only the bytes
         return await self._caller.answer(response.status, data, returned_headers(response))
 
     async def fail(self, cause: Exception) -> None:
@@ -199,6 +205,8 @@ class Exchange:
                 if overrun and overrun.after(events) and not stream.done:
                     raise ApiError(502, "output_cap_exceeded", "The engine wrote far past the output cap.")
                 await send({"type": "http.response.body", "body": events, "more_body": True})
+            else:
+                self._intake.hold_answer(caller, len(stream.partial))
             if stream.done:
                 # Reading to the end keeps the connection for the next request, but is not worth waiting for.
                 if not response.content.is_eof():

@@ -1,12 +1,15 @@
 """One bad client or one bad answer harms nobody else, and is logged once."""
 
+import http.client
 import select
 import socket
 from contextlib import ExitStack, suppress
 
 import pytest
+from aiohttp import web
 
 from serving.ledger.budgets import Budget
+from tests.gateway.engine import SSE, answering, chunk, usage
 from tests.gateway.harness import until
 
 HEAD = b"POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\n"
@@ -75,3 +78,55 @@ def test_one_keys_unfinished_bodies_give_way_to_other_keys(keyed, new_key, conne
         clients = [connect(gateway, unfinished) for _ in range(9)]
         assert select.select(clients, [], [], 20)[0][0].recv(12) == b"HTTP/1.1 429"
         assert gateway.chat(headers=key).status == 200
+
+
+def endless(piece, headers, opening=b""):
+    async def handler(request):
+        response = web.StreamResponse(headers=headers)
+        await response.prepare(request)
+        await response.write(opening)
+        while True:
+            await response.write(piece)
+
+    return handler
+
+
+def test_an_endless_answer_is_ended(site, engine):
+    engine.handler = endless(b" " * 2**16, {"content-type": "application/json"})
+    reply = site.gateway(engine, settings={"max_answer_bytes": 2**20}).chat()
+    assert (reply.status, reply.error["code"]) == (502, "answer_too_large")
+    until(lambda: engine.abandoned_at)
+
+
+@pytest.mark.parametrize("piece", [b"a" * 2**16, b"data: a\r\n" * 2**12], ids=["one line", "many lines"])
+def test_an_endless_event_is_ended(site, engine, piece):
+    engine.handler = endless(piece, SSE, chunk("a"))
+    first, last = site.gateway(engine, settings={"max_answer_bytes": 2**22}).chat(stream=True).events
+    assert (first["choices"][0]["delta"], last["error"]["code"]) == ({"content": "a"}, "answer_too_large")
+
+
+LARGE = {"choices": [{"text": "a" * 2**24}], "usage": usage(1, 1)}
+
+
+def test_an_unread_answer_stays_within_the_limits_and_gives_way(keyed, new_key, engine):
+    other = new_key("other")
+    gateway, key = keyed(settings={"max_buffered_bytes": 24 * 2**20})
+    engine.handler = answering(LARGE)
+    unread = gateway.open_chat(headers=key)
+    until(gateway.rows)
+    assert gateway.chat(headers=key).error["code"] == "too_many_bytes"
+    assert gateway.chat(headers=other).json["choices"] == LARGE["choices"]
+    with pytest.raises((http.client.IncompleteRead, ConnectionError)):
+        unread.getresponse().read()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_stops_reading_loses_its_place(site, engine, stream):
+    gateway = site.gateway(engine, settings={"max_in_flight": 1, "send_timeout_s": 0.1})
+    engine.handler = endless(chunk("a" * 2**16), SSE) if stream else answering(LARGE)
+    unread = gateway.open_chat(stream=stream)
+    until(lambda: engine.seen)
+    engine.handler = engine.generate
+    assert gateway.chat().status == 429
+    until(lambda: gateway.chat().status == 200)
+    unread.close()

@@ -19,19 +19,28 @@ class Fault:
     _timer: asyncio.TimerHandle | None = field(default=None, repr=False)
 
     def begin(self, message: str) -> None:
-        """It lasts until `end`."""
-        if not self.times:
-            log.log(self.level, "%s", message)
-        self.times += 1
-
-    def occur(self, message: str) -> None:
-        """For a fault that nothing shows to be over. It ends after a while without it."""
-        self.begin(message)
+        """It lasts until `end` or `subside`."""
         if self._timer:
             self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_later(QUIET_S, self.end)
+        if not self.times:
+            log.log(self.level, "%s", message)
+        self.times, self._timer = self.times + 1, None
+
+    def subside(self) -> None:
+        """End it once it has stayed away for a while."""
+        if self.times and not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(QUIET_S, self.end)
+
+    def occur(self, message: str) -> None:
+        """For a fault that nothing shows to be over."""
+        self.begin(message)
+        self.subside()
 
     def end(self) -> None:
+        if self._timer:
+            self._timer.cancel()
         if self.times:
-            log.warning("%s%s", self.ending, f" It happened {self.times:,} times." * bool(self._timer))
+            log.warning(
+                "%s%s", self.ending, f" It happened {self.times:,} times." * bool(self._timer and self.times > 1)
+            )
         self.times, self._timer = 0, None

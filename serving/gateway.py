@@ -41,13 +41,21 @@ class Gateway:
             model.scheduler.drain()
         asyncio.get_running_loop().call_later(self.config.shutdown_grace_s, self.intake.abort_all)
 
+    def takes_requests(self, replica: Replica) -> bool:
+        return any(model.takes_requests(replica) for model in self.models.values() if replica.name in model.replicas)
+
     def health(self) -> tuple[int, Json]:
-        up, accounts = [replica.healthy for replica in self._replicas.values()], self.accounting.metering.accounts
-        status = "draining" if self._draining else "ok" if all(up) else "degraded" if any(up) else "unavailable"
+        replicas, accounts = self._replicas.values(), self.accounting.metering.accounts
         upstreams = {
-            name: {"healthy": replica.healthy, "in_flight": accounts[name].load.in_flight}
-            for name, replica in self._replicas.items()
+            replica.name: {
+                "healthy": self.takes_requests(replica),
+                "in_flight": accounts[replica.name].load.in_flight,
+                **({"problem": problem} if (problem := replica.problem or replica.standing.problem) else {}),
+            }
+            for replica in replicas
         }
+        sound, serving = not any("problem" in each for each in upstreams.values()), any(r.healthy for r in replicas)
+        status = "draining" if self._draining else "ok" if sound else "degraded" if serving else "unavailable"
         held = sum(model.scheduler.held for model in self.models.values())
         body = {"status": status, "upstreams": upstreams, "held": held, **self.accounting.status()}
         return 200 if status in ("ok", "degraded") else 503, body

@@ -5,6 +5,9 @@ import re
 from contextlib import suppress
 from typing import Any
 
+import orjson
+
+from serving.api.dialects import CHAT, Dialect
 from serving.config import ANY_MODEL, ModelConfig
 from serving.engines.kinds import kind_of
 from serving.engines.replica import Replica
@@ -36,6 +39,8 @@ class Model:
         self.profile_warning: str | None = None
         """The code that every figure for this model carries."""
         self.planner: Planner
+        self._dialect: Dialect = CHAT
+        self._proven = False
         self._refresh()
         for replica in replicas:
             replica.on_health.append(self._refresh)
@@ -64,6 +69,22 @@ class Model:
     async def probe(self) -> None:
         await asyncio.gather(*(replica.probe() for replica in self.replicas.values()))
 
+    def note_route(self, dialect: Dialect, *, worked: bool) -> None:
+        """Trials go by a route that has worked, so that a client cannot choose one on which every engine fails."""
+        if worked or not self._proven:
+            self._dialect, self._proven = dialect, worked
+
+    def trial(self) -> tuple[str, bytes] | None:
+        if len(self.replicas) < 2:
+            return None
+        name = self.config.upstream_model or self.name
+        return self._dialect.path, orjson.dumps({"model": name, **self._dialect.smallest})
+
+    def takes_requests(self, replica: Replica) -> bool:
+        """One that fails on requests still gets them if there is no better one."""
+        sound = (each.healthy and not each.standing.problem for each in self.replicas.values())
+        return replica.healthy and not (replica.standing.problem and any(sound))
+
     def unreachable(self, *, tried: bool) -> ApiError:
         message = f"No engine for the model {self.name!r} can be reached. Try again."
         return ApiError(502 if tried else 503, "upstream_unavailable", message, headers={"retry-after": "1"})
@@ -75,7 +96,8 @@ class Model:
 
     def _refresh(self) -> None:
         config, entry = self.config, self.entry
-        self.scheduler.set_replicas({name: replica.healthy for name, replica in self.replicas.items()})
+        avoided = {name: each.standing.avoids for name, each in self.replicas.items() if each.standing.troubled}
+        self.scheduler.set_replicas({name: replica.healthy for name, replica in self.replicas.items()}, avoided)
         kind = kind_of(entry)
         stated = kind.context_tokens(entry)
         context = config.context_tokens or (stated if type(stated) is int and stated > 0 else None)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -12,9 +13,12 @@ from yarl import URL
 
 from serving.api.caller import Caller, Headers, Patience
 from serving.api.dialects import DIALECTS
+from serving.api.events import parse_json
 from serving.config import UpstreamConfig
 from serving.engines.kinds import kind_of
+from serving.engines.standing import SILENCE_S, Standing
 from serving.errors import log
+from serving.faults import Fault
 from serving.policy.saving import CacheHits
 from sweetspot import InputError
 from sweetspot.pacing import PACE_HEADER
@@ -73,8 +77,12 @@ class Replica:
         self._patience = Patience(config.read_timeout_s, 504, "upstream_timeout", "The answer stalled for {:g} s.")
         self._probing: asyncio.Task[None] | None = None
         self._failed_probes = 0
+        self._absent: set[str] = set()  # the checks for which the engine has no route
+        self._refusing = Fault(f"Upstream {self.name} accepts the gateway's key again.")
+        self.standing = Standing(self.name, self._try, self._changed)
 
     async def close(self) -> None:
+        self.standing.close()
         if self._probing is not None:
             self._probing.cancel()
         await self._session.close()
@@ -103,12 +111,11 @@ class Replica:
             )
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             caller.wait_at_most(None)
-            self._set_health(False, _describe(error))
+            self._set_health(_describe(error))
             raise NeverSent from None
         except aiohttp.ClientError:
             self.probe()
             raise
-        # A replica that fails fast looks idle, and would draw every request until its next check.
         if response.status >= 500:
             self.probe()
         return response
@@ -132,36 +139,62 @@ class Replica:
         while True:
             await asyncio.sleep(step_s := min(_PROBE_WHILE_DOWN_S, self.config.health_interval_s))
             waited_s += step_s
+            self.standing.check()
             if not self.healthy or waited_s >= self.config.health_interval_s:
                 waited_s = 0.0
-                await self.probe()
+                self.probe()
 
     async def _probe(self) -> None:
         try:
-            status = await self._list_models()
-            passed = status < 500 or status == 501  # whatever else it says of that route, the engine is there
-            if self.config.health_path is not None:
-                status, _, _ = await self._get(URL(self.config.url).join(URL(self.config.health_path)))
-                passed = status < 300
+            problem = await self._list_models() or await self._check_health()
         except TimeoutError:
             # An engine that is merely busy may be slow once.
             self._failed_probes += 1
             if self._failed_probes > 1 or not self.healthy:
-                self._set_health(False, "no answer in time")
+                self._set_health("no answer in time")
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            self._set_health(False, _describe(error))
+            self._absent.clear()  # it may come back as another engine
+            self._set_health(_describe(error))
         else:
             self._failed_probes = 0
-            self._set_health(passed, f"its health check answered {status}")
+            self._set_health(problem)
 
-    async def _list_models(self) -> int:
+    async def _list_models(self) -> str:
         status, body, self.paces = await self._get(URL(self.config.url + "/models"))
-        if status in (401, 403) and not self.healthy:
-            log.warning("Upstream %s refuses the gateway (%d). Check its api_key_env.", self.name, status)
+        if status in (401, 403):
+            self._refusing.begin(f"Upstream {self.name} refuses the gateway ({status}). Check its api_key_env.")
+        elif status == 200:
+            self._refusing.end()
         with suppress(ValueError, KeyError, TypeError):
-            self.served = [entry for entry in orjson.loads(body)["data"] if isinstance(entry["id"], str)]
+            before, self.served = (
+                self.served,
+                [each for each in orjson.loads(body)["data"] if isinstance(each["id"], str)],
+            )
             self.kind = kind_of(self.served[0] if self.served else {})
-        return status
+            if [each["id"] for each in before] != [each["id"] for each in self.served]:
+                self._changed()
+        return f"its list of models answered {status}" if _is_broken(status) else ""
+
+    async def _check_health(self) -> str:
+        """What is wrong, if anything."""
+        if self.config.health_path is not None:
+            status, _, _ = await self._get(URL(self.config.url).join(URL(self.config.health_path)))
+            if status >= 300:
+                return f"its health check answered {status}"
+        elif self.kind.has_health and _is_broken(status := (await self._get_if_there("/health"))[0]):
+            return f"its health check answered {status}"
+        for state in self.kind.halts:
+            if (parse_json((await self._get_if_there(f"/is_{state}"))[1]) or {}).get(f"is_{state}") is True:
+                return f"it is {state}"
+        return ""
+
+    async def _get_if_there(self, path: str) -> tuple[int, bytes]:
+        if path in self._absent:
+            return 404, b""
+        status, body, _ = await self._get(URL(self.config.url.removesuffix("/v1") + path))
+        if status in (404, 405, 501):
+            self._absent.add(path)
+        return status, body
 
     async def _get(self, url: URL) -> tuple[int, bytes, bool]:
         """The status, the body, and whether the engine paces."""
@@ -171,14 +204,43 @@ class Replica:
         ):
             return response.status, await read_whole(response, _check_probe), PACE_HEADER in response.headers
 
-    def _set_health(self, healthy: bool, problem: str) -> None:
-        self.problem = "" if healthy else problem
-        if healthy != self.healthy:
-            self.healthy = healthy
+    async def _try(self, path: str, body: bytes) -> str:
+        """Send a trial, and say what went wrong."""
+        headers = [*self._headers, ("content-type", "application/json"), *[(PACE_HEADER, "0")] * self.paces]
+        self.standing.silent_since_s = self.standing.silent_since_s or time.monotonic()
+        try:
+            async with (
+                asyncio.timeout(min(SILENCE_S, self.config.read_timeout_s)),
+                self._session.post(self._urls[path], data=body, headers=headers, allow_redirects=False) as response,
+            ):
+                await read_whole(response, _check_probe)
+        except TimeoutError:
+            # One that answered others meanwhile only has a long queue.
+            return "" if self.standing.silent_since_s is None else "it does not answer requests"
+        except (aiohttp.ClientError, OSError, ValueError):
+            return "it breaks off its answers"
+        return f"it answers requests with {response.status}" if is_failure(response.status) else ""
+
+    def _set_health(self, problem: str) -> None:
+        self.problem = problem
+        if self.healthy == bool(problem):
+            self.healthy = not problem
             if self.on_health:  # at the start, the caller reports
-                log.warning("Upstream %s is %s.", self.name, "healthy again" if healthy else f"left out: {problem}")
-            for listener in self.on_health:
-                listener()
+                log.warning("Upstream %s is %s.", self.name, f"left out: {problem}" if problem else "healthy again")
+            self._changed()
+
+    def _changed(self) -> None:
+        for listener in self.on_health:
+            listener()
+
+
+def _is_broken(status: int) -> bool:
+    return status >= 500 and status != 501
+
+
+def is_failure(status: int) -> bool:
+    """Whether this answer may be the engine's fault."""
+    return status == 429 or _is_broken(status)
 
 
 async def read_whole(response: aiohttp.ClientResponse, check: Callable[[int], None]) -> bytes:

@@ -16,7 +16,8 @@ from serving.api.dialects import Json
 from serving.api.events import EventStream
 from serving.api.intake import Intake
 from serving.api.overrun import Overrun
-from serving.engines.replica import NeverSent, Pace, Replica, read_whole, returned_headers
+from serving.engines.replica import NeverSent, Pace, Replica, is_failure, read_whole, returned_headers
+from serving.engines.standing import Standing
 from serving.errors import ApiError, Outcome
 from serving.pipeline.energy import energy_object
 from serving.pipeline.orders import Order
@@ -101,6 +102,7 @@ class Exchange:
         path = self._dialect.path + "?" * bool(order.request.query) + order.request.query
         headers = order.request.headers | dict([JSON_TYPE])
         self._replica = replica
+        replica.standing.asked(self._model.trial)
         pace = Pace(order.pace_ms, self._silent_tokens()) if replica.paces else None
         self._ticket.dispatched(self._accounting.metering.accounts[replica.name], pace.ms if pace else 0.0)
         try:
@@ -116,7 +118,7 @@ class Exchange:
             # A stream lives long, and need not keep its prompt.
             order.request, order.body = order.request._replace(data=b""), {}
             self._plan.changes, self._plan.revise = {}, None
-            await self._relay(response, self._stream, overrun)
+            await self._relay(response, self._stream, overrun, replica.standing)
         else:
             self._data = await read_whole(response, partial(self._intake.hold_answer, self._caller))
         return True
@@ -132,6 +134,10 @@ class Exchange:
             energy = await self._charge("ok", stream.usage)
             return await self._finish(stream.ending(energy, self._counted), _SLOW_READER_S)
         if not 200 <= response.status < 300:
+            if is_failure(response.status):
+                self._judge(worked=False)
+            elif self._replica:
+                self._replica.standing.silent_since_s = None
             self.close()
             await self._ticket.written()
         elif response.content_type == "application/octet-stream" and not self._plan.pricing.choices:
@@ -153,6 +159,8 @@ class Exchange:
         if self._replica is None:
             self._ticket.settle(error.outcome, None)
             raise error
+        if error.status in (502, 504):
+            self._judge(worked=False)
         energy = await self._charge(error.outcome, stream and stream.usage)
         if stream is None or not self._caller.answer_started:
             raise error
@@ -163,6 +171,14 @@ class Exchange:
         """Give back whatever is still held, at no charge."""
         self._leave(None)
         self._ticket.settle("error", None)
+
+    def _judge(self, *, worked: bool) -> None:
+        assert self._replica is not None
+        self._model.note_route(self._dialect, worked=worked)
+        if worked:
+            self._replica.standing.succeeded()
+        else:
+            self._replica.standing.failed(self._ticket.key and self._ticket.key.id)
 
     def _silent_tokens(self) -> int:
         """How many tokens the engine may write before it sends anything."""
@@ -188,14 +204,16 @@ class Exchange:
         echoed = self._plan.exact_input_tokens() * self._plan.pricing.choices if self._order.body.get("echo") else 0
         return None if self._cap_tokens is None else Overrun(self._cap_tokens + echoed)
 
-    async def _relay(self, response: aiohttp.ClientResponse, stream: EventStream, overrun: Overrun | None) -> None:
+    async def _relay(
+        self, response: aiohttp.ClientResponse, stream: EventStream, overrun: Overrun | None, standing: Standing
+    ) -> None:
         caller, read = self._caller, response.content.readany
         await caller.start(200, [*returned_headers(response), (b"x-accel-buffering", b"no")])
         send, feed, unnoted = caller.send, stream.feed, self._stores
         data = await read()
         self._ticket.first_token()
         while data:
-            caller.progressed = True
+            caller.progressed, standing.silent_since_s = True, None
             if events := feed(data):
                 if unnoted and stream.answer_id is not None:
                     # Before the client has the id, since it may at once ask another gateway to cancel the response.
@@ -233,6 +251,8 @@ class Exchange:
         plan, model, ticket, replica = self._plan, self._model, self._ticket, self._replica
         assert replica is not None
         usage, sequences, warnings = self._dialect.usage(reported), plan.pricing.sequences, []
+        if outcome == "ok":
+            self._judge(worked=True)
         if self._stores:  # it goes in the same transaction as the row
             self._note(answer.get("id") if answer else self._stream and self._stream.answer_id, usage)
         self._leave(usage.output_tokens // sequences if usage and sequences and outcome == "ok" else None)

@@ -88,7 +88,7 @@ async def _admit(pipeline: Pipeline, request: Request) -> Stored | None:
 
 async def _send(request: Request, caller: Caller, model: Model, replicas: list[Replica]) -> aiohttp.ClientResponse:
     target = quote(request.path, safe="/:@") + "?" * bool(request.query) + request.query
-    for replica in sorted(replicas, key=lambda replica: not replica.healthy):
+    for replica in sorted(replicas, key=lambda replica: not model.takes_requests(replica)):
         try:
             return await replica.send(caller, request.method, target, request.headers, request.data)
         except NeverSent:

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 from serving.config import SchedulingSettings
 from serving.policy.routing import Option, balance, pack
-from serving.scheduling.jobs import Entry
+from serving.scheduling.jobs import Avoids, Entry
 from sweetspot import Cost, InputError, Profile
 
 _REMEMBERED_CONVERSATIONS = 50_000
@@ -83,6 +83,7 @@ class Fleet:
         self._idle = list(range(replicas))
         self._busy: set[int] = set()
         self._unhealthy: set[int] = set()
+        self.avoided: dict[int, Avoids] = {}
         self._homes: OrderedDict[Hashable, int] = OrderedDict()
 
     def add(self) -> int:
@@ -136,6 +137,9 @@ class Fleet:
 
     def _choose(self, entry: Entry, now_s: float, home: int | None) -> int | None:
         barred = self._unhealthy | entry.exclude
+        if self.avoided:
+            unwanted = barred | {index for index, avoids in self.avoided.items() if avoids(entry.job.key)}
+            barred = unwanted if len(unwanted) < len(self._replicas) else barred
         # Idle replicas are all alike, so the first stands for them all.
         first_idle = next((index for index in self._idle if index not in barred), None)
         indices = sorted(index for index in {*self._busy, first_idle, home} - barred if index is not None)

@@ -1,7 +1,10 @@
 """A request as the scheduler sees it."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+
+Avoids = Callable[[Hashable], bool]
+"""Whether a replica is a poor choice for a job with this key."""
 
 
 class NoReplica(Exception):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from serving.config import SchedulingSettings
 from serving.scheduling.dispatcher import Dispatcher
-from serving.scheduling.jobs import Entry, Job, NoReplica
+from serving.scheduling.jobs import Avoids, Entry, Job, NoReplica
 from sweetspot import Profile
 
 
@@ -45,7 +45,8 @@ class Scheduler:
 
     async def acquire(self, job: Job, exclude: Collection[str] = (), only: str | None = None) -> Slot:
         """Wait while the job is held; cancelling drops it. A retry, which excludes a replica, is not held again."""
-        barred = frozenset([n for n, name in self._names.items() if name in exclude or only not in (None, name)])
+        names = self._names.items() if exclude or only else ()
+        barred = frozenset([n for n, name in names if name in exclude or only not in (None, name)])
         entry = self._dispatcher.enter(job, time.monotonic(), barred)
         leaving = self._dispatcher.submit(entry, may_hold=not (self._draining or exclude))
         self._wake(leaving)
@@ -55,12 +56,16 @@ class Scheduler:
             raise NoReplica
         return Slot(self._names[entry.replica], entry.held_s, self._dispatcher, entry)
 
-    def set_replicas(self, healthy: Mapping[str, bool]) -> None:
-        """Give every replica by its name. One that is left out gets no more requests, and finishes those it has."""
+    def set_replicas(self, healthy: Mapping[str, bool], avoided: Mapping[str, Avoids] | None = None) -> None:
+        """Give every replica by its name. One that is left out gets no more requests, and finishes those it has.
+
+        One that is `avoided` for a key gets that key's requests only if no other can.
+        """
         fleet = self._dispatcher.fleet
         self._names |= {fleet.add(): name for name in healthy if name not in self._names.values()}
         for number, name in self._names.items():
             fleet.set_healthy(number, healthy.get(name, False))
+        fleet.avoided = {n: avoided[name] for n, name in self._names.items() if avoided and name in avoided}
 
     def drain(self) -> None:
         """Release the queue, and hold nothing from now on."""

@@ -84,6 +84,8 @@ class Engine:
         self.handler = self.generate
         self.models = {"object": "list", "data": [{"id": MODEL, "object": "model", "created": 1, "owned_by": "test"}]}
         self.health_status, self.get_headers = 200, {}
+        self.state, self.statuses = "awake", {}
+        """`statuses` are for one of the two health checks alone."""
         self.prompt_tokens, self.output_tokens, self.cached_tokens = 512, 8, 0
         self.gather = 1
         """Answers wait until this many requests have come."""
@@ -110,7 +112,11 @@ class Engine:
 
     async def _handle(self, request):
         if request.path in ("/v1/models", "/health"):
-            return web.json_response(self.models, status=self.health_status, headers=self.get_headers)
+            return web.json_response(
+                self.models, status=self.statuses.get(request.path, self.health_status), headers=self.get_headers
+            )
+        if request.path.startswith("/is_"):
+            return web.json_response({request.path[1:]: request.path == f"/is_{self.state}"})
         headers = {name.lower(): value for name, value in request.headers.items()}
         self.seen.append(Seen(request.method, request.raw_path, headers, await request.read(), time.monotonic()))
         try:

@@ -1,6 +1,7 @@
 """What every dialect must say: where its prompt and its cap are, and how its answers and errors look."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, TypeGuard
 
@@ -29,6 +30,8 @@ class Dialect(ABC):
     engine_caps = False
     """Whether an engine may have a low cap of its own for a request that names none."""
     takes_video = False
+    smallest: Mapping[str, Any]
+    """The fields of the least request that makes an engine work."""
 
     @abstractmethod
     def read(self, body: Json) -> Chat | list[Prompt]:

@@ -7,6 +7,7 @@ from serving.errors import invalid
 
 class ChatBatch(Dialect):
     path, prompt_field, read_fields = "/chat/completions/batch", "messages", TEMPLATE_FIELDS
+    smallest = {"messages": [[{"role": "user", "content": "Hi"}]], "max_tokens": 1}
 
     def read(self, body: Json) -> list[Prompt]:
         chats = body.get("messages")

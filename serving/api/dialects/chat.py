@@ -111,6 +111,7 @@ class Chunked(Dialect):
 
 class ChatCompletions(Chunked):
     path, prompt_field, read_fields, takes_video = "/chat/completions", "messages", TEMPLATE_FIELDS, True
+    smallest = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
 
     def read(self, body: Json) -> Chat:
         return chat_of(body.get("messages"), body)

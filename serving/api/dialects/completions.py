@@ -7,6 +7,7 @@ from serving.api.prompts import Json, Prompt
 
 class Completions(Chunked):
     path, prompt_field, read_fields, engine_caps = "/completions", "prompt", ("suffix",), True
+    smallest = {"prompt": "Hi", "max_tokens": 1}
 
     def read(self, body: Json) -> list[Prompt]:
         prompts = bare_prompts(body.get("prompt"), "prompt")

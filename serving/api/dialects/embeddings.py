@@ -34,6 +34,7 @@ class Pooling(Dialect):
 
 class Embeddings(Pooling):
     path, prompt_field, read_fields = "/embeddings", "input", ("messages",)
+    smallest = {"input": "Hi"}
 
     def read(self, body: Json) -> list[Prompt]:
         """vLLM also embeds a chat, or several, given in either field."""

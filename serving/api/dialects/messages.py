@@ -72,6 +72,7 @@ class _Piece(NamedTuple):
 
 class Messages(Dialect):
     path, prompt_field, read_fields = "/messages", "messages", ("system", *TEMPLATE_FIELDS)
+    smallest = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
     cap_fields = ("max_tokens", "n_predict")
 
     def read(self, body: Json) -> Chat:

@@ -57,6 +57,7 @@ class Responses(Dialect):
     """Each input item reads as one message, after one for the instructions."""
 
     path, prompt_field, read_fields = "/responses", "input", ("instructions", *TEMPLATE_FIELDS)
+    smallest = {"input": "Hi", "max_output_tokens": 1, "store": False}
     cap_fields = ("max_output_tokens", "n_predict")
 
     def unpriced(self, body: Json) -> str | None:

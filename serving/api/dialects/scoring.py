@@ -13,6 +13,7 @@ class Rerank(Pooling):
     """Each pair is one prompt, as a cross-encoder reads it. A model that embeds the two sides apart reads less."""
 
     path, prompt_field, read_fields = "/rerank", "query", ("documents",)
+    smallest = {"query": "Hi", "documents": ["Hi"]}
 
     def read(self, body: Json) -> list[Prompt]:
         return _pairs(body, "query", "documents")
@@ -20,6 +21,7 @@ class Rerank(Pooling):
 
 class Score(Pooling):
     path, prompt_field, read_fields = "/score", "queries", tuple(name for sides in _SIDES for name in sides)
+    smallest = {"queries": "Hi", "documents": "Hi"}
 
     def read(self, body: Json) -> list[Prompt]:
         sides = next((sides for sides in _SIDES if all(name in body for name in sides)), _SIDES[0])

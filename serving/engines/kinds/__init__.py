@@ -10,6 +10,7 @@ _BY_OWNER = {
     "tensorrt_llm": Trtllm("trtllm"),
     "llamacpp": Kind("llama-server"),
     "sglang": Kind("sglang"),
+    "openai": Kind(None, has_health=False),  # LiteLLM lists its models so, and its /health sends each one a request
 }
 
 

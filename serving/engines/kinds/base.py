@@ -8,8 +8,12 @@ class Kind:
     """Its own cap on a completion that names none."""
     root_paths: tuple[str, ...] = ()
     """The routes that it serves beside `/v1`, not under it."""
+    halts: tuple[str, ...] = ()
+    """The states in which it passes its health check and does no work. It tells of each at `/is_STATE`."""
 
-    def __init__(self, name: str | None) -> None:
+    def __init__(self, name: str | None, *, has_health: bool = True) -> None:
+        self.has_health = has_health
+        """Whether to ask its `/health`, if it has that route."""
         self.name = name
         """As a profile states it."""
 

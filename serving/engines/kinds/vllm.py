@@ -6,3 +6,4 @@ from serving.engines.kinds.base import Kind
 class Vllm(Kind):
     completion_tokens = 16
     root_paths = ("/tokenize", "/detokenize")
+    halts = ("sleeping", "paused")

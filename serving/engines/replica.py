@@ -1,7 +1,9 @@
 """One engine: its connections and its health."""
 
 import asyncio
+import errno
 import os
+import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -33,10 +35,18 @@ _PROBE_WHILE_DOWN_S = 0.5
 # Engines on uvicorn or cpp-httplib close an idle connection after 5 s. A request that met that close could not be
 # sent again, since nothing says whether it was read.
 _KEEP_ALIVE_S = 3
+_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+_exhaustion = Fault("The gateway can open connections again.")
 
 
 class NeverSent(Exception):
     """No connection was made, so the request may go elsewhere without being answered twice."""
+
+
+class OutOfSockets(ApiError):
+    def __init__(self) -> None:
+        message = "The gateway can open no more connections. Try again."
+        super().__init__(503, "too_many_connections", message, headers={"retry-after": "1"})
 
 
 class Pace(NamedTuple):
@@ -111,6 +121,8 @@ class Replica:
             )
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             caller.wait_at_most(None)
+            if _is_our_fault(error):
+                raise OutOfSockets from None
             self._set_health(_describe(error))
             raise NeverSent from None
         except aiohttp.ClientError:
@@ -153,8 +165,9 @@ class Replica:
             if self._failed_probes > 1 or not self.healthy:
                 self._set_health("no answer in time")
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            self._absent.clear()  # it may come back as another engine
-            self._set_health(_describe(error))
+            if not _is_our_fault(error):
+                self._absent.clear()  # it may come back as another engine
+                self._set_health(_describe(error))
         else:
             self._failed_probes = 0
             self._set_health(problem)
@@ -217,8 +230,8 @@ class Replica:
         except TimeoutError:
             # One that answered others meanwhile only has a long queue.
             return "" if self.standing.silent_since_s is None else "it does not answer requests"
-        except (aiohttp.ClientError, OSError, ValueError):
-            return "it breaks off its answers"
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            return self.standing.problem if _is_our_fault(error) else "it breaks off its answers"
         return f"it answers requests with {response.status}" if is_failure(response.status) else ""
 
     def _set_health(self, problem: str) -> None:
@@ -232,6 +245,17 @@ class Replica:
     def _changed(self) -> None:
         for listener in self.on_health:
             listener()
+
+
+def _is_our_fault(error: Exception) -> bool:
+    """Whether this machine has run out of descriptors or buffers, which says nothing about the engine."""
+    try:
+        socket.socket().close()  # looking up a name fails for lack of one too, with an error that hides why
+    except OSError as own:
+        error = own
+    if ours := isinstance(error, OSError) and error.errno in _EXHAUSTED:
+        _exhaustion.occur(f"The gateway cannot open connections: {_describe(error)}. Raise its limit (ulimit -n).")
+    return ours
 
 
 def _is_broken(status: int) -> bool:

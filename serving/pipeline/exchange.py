@@ -16,7 +16,7 @@ from serving.api.dialects import Json
 from serving.api.events import EventStream
 from serving.api.intake import Intake
 from serving.api.overrun import Overrun
-from serving.engines.replica import NeverSent, Pace, Replica, is_failure, read_whole, returned_headers
+from serving.engines.replica import NeverSent, OutOfSockets, Pace, Replica, is_failure, read_whole, returned_headers
 from serving.engines.standing import Standing
 from serving.errors import ApiError, Outcome
 from serving.pipeline.energy import energy_object
@@ -156,7 +156,7 @@ class Exchange:
     async def fail(self, cause: Exception) -> None:
         """End a request early, and charge what an engine is known or likely to have done."""
         error, stream = cause if isinstance(cause, ApiError) else _broke_off(), self._stream
-        if self._replica is None:
+        if self._replica is None or isinstance(error, OutOfSockets):
             self._ticket.settle(error.outcome, None)
             raise error
         if error.status in (502, 504):

@@ -1,16 +1,18 @@
 """One bad client or one bad answer harms nobody else, and is logged once."""
 
 import http.client
+import json
 import select
 import socket
 from contextlib import ExitStack, suppress
 
+import psutil
 import pytest
 from aiohttp import web
 
 from serving.ledger.budgets import Budget
 from tests.gateway.engine import SSE, answering, chunk, usage
-from tests.gateway.harness import until
+from tests.gateway.harness import HELLO, gateway_process, until
 
 HEAD = b"POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\n"
 
@@ -130,3 +132,23 @@ def test_a_client_that_stops_reading_loses_its_place(site, engine, stream):
     assert gateway.chat().status == 429
     until(lambda: gateway.chat().status == 200)
     unread.close()
+
+
+def test_running_out_of_descriptors_puts_no_replica_out(engine, connect, tmp_path):
+    engine.handler = answering({"usage": usage(1, 1)}, headers={"connection": "close"})
+    with gateway_process(tmp_path / "log", "--upstream", engine.url) as gateway:
+        client, process = gateway.open_chat(), psutil.Process(gateway.process.pid)
+
+        def ask(method, path, body=None):
+            client.request(method, path, body and json.dumps(body))
+            return json.load(client.getresponse())
+
+        client.getresponse().read()
+        process.rlimit(psutil.RLIMIT_NOFILE, (64, 64))
+        silent = [connect(gateway) for _ in range(64)]
+        until(lambda: process.num_fds() == 64)
+        codes = {ask("POST", "/v1/chat/completions", {"messages": HELLO})["error"]["code"] for _ in range(5)}
+        assert (codes, ask("GET", "/health")["status"]) == ({"too_many_connections"}, "ok")
+        assert all(map(is_closed, silent)) and gateway.chat().status == 200
+    log = (tmp_path / "log").read_text()
+    assert (log.count("cannot open connections"), log.count("left out")) == (1, 0)

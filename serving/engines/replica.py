@@ -19,7 +19,7 @@ from serving.api.events import parse_json
 from serving.config import UpstreamConfig
 from serving.engines.kinds import kind_of
 from serving.engines.standing import SILENCE_S, Standing
-from serving.errors import log
+from serving.errors import ApiError, log
 from serving.faults import Fault
 from serving.policy.saving import CacheHits
 from sweetspot import InputError

@@ -101,12 +101,12 @@ class Processor:
         def process(items: Any, options: Mapping[str, Any]) -> Any:
             return stock._apply_hf_processor_main(**{**arguments, "mm_items": items, name: options})
 
-        # A processor's options could change what a byte means.
-        videos = self._as_bytes(items.get("video")) if budget and not options and self._is_plain else None
+        is_plain = self._is_plain and options.keys() <= {"do_sample_frames"}  # others could change what a byte means
+        videos = self._as_bytes(items.get("video")) if budget and is_plain else None
         if videos is None:
             result = process(items, options)
         else:
-            result = process(_items({"video": videos}), dict(vllm_pruning.AS_BYTES))
+            result = process(_items({"video": videos}), options | vllm_pruning.AS_BYTES)
             if others := {modality: each for modality, each in items.items() if modality != "video" and len(each)}:
                 _outputs(result).update(_outputs(process(_items(others), options)))
         if budget and PIXELS in _outputs(result):

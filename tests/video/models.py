@@ -76,6 +76,7 @@ def _qwen_processor(family):
         "image_processor": tf.Qwen2VLImageProcessor(patch_size=16),
     }
     if family == "qwen3_vl":
+        common["image_processor"] = tf.Qwen2VLImageProcessor(patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3)
         videos = tf.Qwen3VLVideoProcessor(size={"shortest_edge": 4096, "longest_edge": 25165824})
         return tf.Qwen3VLProcessor(video_processor=videos, **common)
     videos = tf.Qwen2VLVideoProcessor(patch_size=16, size={"shortest_edge": 3136, "longest_edge": 12845056})

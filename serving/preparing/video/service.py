@@ -122,6 +122,8 @@ class Videos:
             # Frames that the gateway chose are fewer than those that `keep` is a share of.
             keep, frames = costs.keep if costs.sends_file else 1.0, costs.sampled(videos[0].cut.budget)
             plan.changes["mm_processor_kwargs"] = {"salicache": {"keep": keep, "max_tokens": most}}
+            if costs.span > 1:  # vLLM lets Qwen-VL's processor sample again, and fewer, when it took every frame
+                plan.changes["mm_processor_kwargs"]["do_sample_frames"] = False
             in_vllm = FAMILIES[costs.geometry.family].vllm
             plan.changes["media_io_kwargs"] = {"video": dict.fromkeys(in_vllm.frame_counts if in_vllm else (), frames)}
         plan.warnings += self._warnings

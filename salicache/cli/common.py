@@ -8,10 +8,12 @@ from typing import Any, TypeVar
 import click
 
 from salicache.errors import InputError
+from salicache.geometry import Geometry
 from salicache.options import PRESETS, parse_size
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 LONGEST_SIDE = 1344  # frames are shrunk to this as they are decoded, unless the model looks closer
+_LARGEST = (7680, 4320)
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -23,6 +25,10 @@ def together(*decorators: Callable[[Any], Any]) -> Callable[[_F], _F]:
         return function
 
     return apply
+
+
+def longest_side(geometry: Geometry, frames: int) -> int:
+    return max(LONGEST_SIDE, *geometry.input_size(*_LARGEST, frames))
 
 
 def size(context: click.Context, parameter: click.Parameter, value: str | None) -> int | None:

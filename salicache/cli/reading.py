@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from salicache.video import Video
 
 _PROGRESS_EVERY_S = 2
-_LARGEST = (7680, 4320)
 
 
 def _seconds(context: click.Context, parameter: click.Parameter, value: str | None) -> float | None:
@@ -58,7 +57,7 @@ class Reader:
 
         if self.fps is not None and not stills.holds_images(path):
             raise InputError(f"--fps times a folder of images, and {path!r} has its own clock; use --frames instead.")
-        max_side = max(common.LONGEST_SIDE, *geometry.input_size(*_LARGEST, self.frames)) if geometry else 16
+        max_side = common.longest_side(geometry, self.frames) if geometry else 16
         defaults: dict[str, Any] = {"timeout_s": None} if self.sample == "change" else {}
         try:
             with warnings.catch_warnings(record=True) as caught:

@@ -27,7 +27,7 @@ class Moment:
     weights: Tensor  # (tokens,)
     is_merged: bool = False
 
-    def thinned(self, count: int, centre: Tensor | float, hidden: int | None) -> "Moment":
+    def thinned(self, count: int, centre: Tensor, hidden: int | None) -> "Moment":
         if len(self.cells) <= count:
             return self
         window = self.features[None, None], self.weights[None, None]

@@ -16,15 +16,15 @@ from torch import Tensor
 
 from salicache.tensors import upload
 
-_CHANGE = 0.03  # of full scale, in a patch's mean absolute difference
-_MOST_SHARE = 0.5  # a frame in which more has changed is encoded whole
+_CHANGE = 0.05  # of full scale, in a patch's mean absolute difference
+_MOST_SHARE = 0.75  # a frame in which more has changed is encoded whole
 _REFRESH = 8  # so is one frame in this many, since a patch's features also depend on the rest of its frame
 
 
 def changed_patches(thumbnails: NDArray[np.float32], side: int) -> NDArray[np.bool_]:
     """(frames, side²): what to compute, from (frames, 3, size, size). A patch is compared with its last computation."""
     computed = np.ones((len(thumbnails), side, side), bool)
-    reference, size, since_whole = thumbnails[0].copy(), thumbnails.shape[-1], 0
+    reference, size, since_whole = thumbnails[0], thumbnails.shape[-1], 0
     patch_of = np.arange(size) * side // size
     for frame, now in enumerate(thumbnails[1:], 1):
         difference = cv2.resize(np.abs(now - reference).max(0), (side, side), interpolation=cv2.INTER_AREA)
@@ -32,10 +32,9 @@ def changed_patches(thumbnails: NDArray[np.float32], side: int) -> NDArray[np.bo
         changed.flat[difference.argmax()] = True  # the plan found something new here
         since_whole += 1
         if since_whole < _REFRESH and changed.mean() <= _MOST_SHARE:
-            computed[frame] = changed
+            computed[frame], reference = changed, np.where(changed[patch_of][:, patch_of], now, reference)
         else:
-            since_whole = 0
-        np.copyto(reference, now, where=computed[frame][patch_of][:, patch_of])
+            reference, since_whole = now, 0
     return computed.reshape(len(thumbnails), -1)
 
 

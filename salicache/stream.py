@@ -57,7 +57,7 @@ class Stream:
         self._grids: tuple[Grid, ...] = ()
         self._repeats = Repeats(self.options.skip_threshold)
         self._now_s = -math.inf
-        self._centre: Tensor | float = 0.0
+        self._centre = torch.zeros(())
 
     @property
     def timestamps_s(self) -> tuple[float, ...]:
@@ -141,7 +141,7 @@ class Stream:
 class _Recall(Pruner):
     """Stands in for the first two stages: the tokens are already chosen."""
 
-    def __init__(self, adapter: Adapter, options: Options, moments: list[Moment], centre: Tensor | float) -> None:
+    def __init__(self, adapter: Adapter, options: Options, moments: list[Moment], centre: Tensor) -> None:
         super().__init__(adapter, options)
         self._moments, self._centre = moments, centre
 

@@ -67,7 +67,7 @@ def cover(
     features: Tensor,
     weights: Tensor,
     counts: NDArray[np.int_],
-    centre: Tensor | float,
+    centre: Tensor,
     merge: bool,
     lengthen: bool = True,
     hidden: int | None = None,
@@ -77,8 +77,8 @@ def cover(
     Without `lengthen`, a merged token is no longer than its members, so it can be merged any number of times.
     Only the first `hidden` numbers of a token are compared; the rest are merged in the same proportions.
     """
-    centred = features - centre
-    scores, directions, norms = (tensor.flatten(1, 2) for tensor in importance(centred[..., :hidden], weights))
+    centred = features[..., :hidden] - centre[:hidden]
+    scores, directions, norms = (tensor.flatten(1, 2) for tensor in importance(centred, weights))
     weight = (scores / scores.sum(1, keepdim=True) * _WHOLE).ceil_().clamp_(min=1)  # (windows, n)
     penalty, nearest = _eliminate(directions, weight, counts)
 
@@ -90,7 +90,9 @@ def cover(
 
     members = (nearest[:, None] == kept[..., None]) * weight[:, None]
     members = members / members.sum(-1, keepdim=True).clamp_(min=1)
-    means, lengths = ((members @ each)[window, slot] for each in (centred.flatten(1, 2), norms[..., None]))
+    # In the features' own type: on a GPU, float32 would leave the tensor cores out.
+    means = (members.to(features.dtype) @ features.flatten(1, 2))[window, slot] - centre
+    lengths = (members @ norms[..., None])[window, slot]
     # A mean is shorter than its members, and has to draw the attention of them all.
     shrunk = (means[..., :hidden].norm(dim=-1, keepdim=True) / lengths).clamp_(min=0.5)
     merged = means * shrunk ** -(_LENGTH_POWER if lengthen else 1) + centre

@@ -20,18 +20,18 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
-import cv2
 import numpy as np
 import torch
 import transformers as tf
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import salicache
-from salicache import packing, signals
+from salicache import packing, partial_tower, signals
 from salicache.families import adapter_for
 
 # "keep-all" goes through the hook and drops nothing, which sets pruning's gain apart from that of the quicker pooling.
 VARIANTS = ("unpruned", "default", "compact", "near-lossless", "keep-all")
+OPTIONS = {"keep-all": salicache.Options(keep=1.0), "partial-tower": salicache.Options(partial_tower=True)}
 QUESTION_TOKENS, ANSWER_TOKENS = 24, 17
 
 
@@ -50,15 +50,7 @@ def build_model(tiny, device):
 
 
 def decode(path, count):
-    """The frames, and the decoder: PyAV, or OpenCV on a machine without it."""
-    try:
-        return salicache.read_video(path, count).frames, "pyav"
-    except ModuleNotFoundError:
-        capture = cv2.VideoCapture(str(path))
-        total = int(capture.get(cv2.CAP_PROP_FRAME_COUNT))
-        wanted = {int((step + 0.5) * total / count) for step in range(count)}
-        frames = [capture.retrieve()[1] for index in range(max(wanted) + 1) if capture.grab() and index in wanted]
-        return np.stack([cv2.cvtColor(frame, cv2.COLOR_BGR2RGB) for frame in frames]), "opencv"
+    return salicache.read_video(path, count, decoder="cpu").frames
 
 
 class Bench:
@@ -73,7 +65,7 @@ class Bench:
         self.pixels = self.inputs["pixel_values_videos"][0]
 
     def prepare(self, path):
-        pixels = self.processor(videos=[decode(path, self.frames)[0]], return_tensors="pt")["pixel_values_videos"]
+        pixels = self.processor(videos=[decode(path, self.frames)], return_tensors="pt")["pixel_values_videos"]
         video = [self.model.config.video_token_id] * (pixels.shape[1] * 196 + 1)
         ids = torch.tensor([[10, 11, 12, *video, *range(100, 100 + QUESTION_TOKENS)]], device=self.device)
         pixels = pixels.to(self.device).bfloat16()
@@ -81,7 +73,7 @@ class Bench:
 
     def generate(self, variant, inputs=None, tokens=1, **more):
         """Entering and leaving the hook is part of what is timed."""
-        preset = salicache.Options(keep=1.0) if variant == "keep-all" else variant
+        preset = OPTIONS.get(variant, variant)
         hook = nullcontext() if variant == "unpruned" else salicache.pruning(self.model, preset=preset)
         with hook as session:
             lengths = {"max_new_tokens": tokens, "min_new_tokens": tokens, "pad_token_id": 0}
@@ -122,14 +114,16 @@ without_triton = patch.object(packing._kernel, "usable", False)
 def first_token(bench):
     results = {}
     for index, path in enumerate(bench.clips):
-        inputs, variants = bench.prepare(path), VARIANTS[:2] if index else VARIANTS
+        inputs, variants = bench.prepare(path), (*(VARIANTS[:2] if index else VARIANTS), "partial-tower")
         times = bench.timed(
-            {name: lambda n=name, i=inputs: bench.generate(n, i) for name in variants}, 5 if index else 0
+            {name: lambda n=name, i=inputs: bench.generate(n, i) for name in variants}, 7 if index else 0
         )
         for figures in times.values():
             figures["speedup"] = times["unpruned"]["median_ms"] / figures["median_ms"]
-        plan = bench.generate("default", inputs)[1].report.plans[0]
+        plan = bench.generate("partial-tower", inputs)[1].report.plans[0]
+        computed = partial_tower.changed_patches(plan.thumbnails[list(plan.encoded_frames)], 27)
         counts = {"tokens_before": plan.tokens_before, "tokens_after": plan.tokens_after}
+        counts["share_of_patches_computed"] = float(computed.mean(1).sum()) / bench.frames
         results[path.name] = {"frames_encoded": len(plan.encoded_frames), **counts, **times}
     return results
 
@@ -254,7 +248,7 @@ def decoding(bench):
 def from_file(bench):
     path = bench.clips[0]
     jobs = {name: lambda n=name: bench.generate(n, bench.prepare(path)) for name in VARIANTS[:2]}
-    return {"decoder": decode(path, 1)[1], **bench.timed(jobs | {"decoding": lambda: decode(path, bench.frames)}, 3)}
+    return bench.timed(jobs | {"decoding": lambda: decode(path, bench.frames)}, 3)
 
 
 def profile(bench):

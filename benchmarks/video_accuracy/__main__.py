@@ -21,7 +21,6 @@ from salicache.evaluation.questions import score
 from salicache.loading import load_model
 
 MODEL = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
-RECIPE = {clips.order: 20, clips.things: 16}
 
 
 def groups(wanted):
@@ -51,12 +50,13 @@ def main():
     parser.add_argument("-o", "--output", type=Path, required=True)
     parser.add_argument("--features", type=Path)
     parser.add_argument("--methods", nargs="+", help="only these, such as unpruned salicache evs")
+    parser.add_argument("--every-kind", action="store_true", help="also the kinds that the model cannot answer")
     options = parser.parse_args()
     model, processor = load_model(MODEL, dtype="bfloat16")
     results = {"source": "measured", "model": MODEL, "half": options.half, "dtype": "bfloat16", "clips": {}}
     results = json.loads(options.output.read_text()) if options.output.exists() else results
     wanted, asked = groups(options.methods), []
-    for frames, questions in clips.clips(options.half, options.footage, RECIPE):
+    for frames, questions in clips.clips(options.half, options.footage, options.every_kind):
         done = results["clips"].setdefault(questions[0].video, {})
         if missing := {label: group for label, group in wanted.items() if any(n + label not in done for n in group)}:
             done |= examine(model, processor, frames, questions, options.features, missing)

@@ -16,6 +16,7 @@ HALVES = {
     "reporting": (2, ("bikes.mp4", "people-detection.gif", "nasa.mp4")),
 }
 _NUMBERS = ("one", "two", "three", "four")
+_WAYS = ("left", "right", "up", "down")
 _CORNERS = {"square": [(-1, -1), (1, -1), (1, 1), (-1, 1)], "triangle": [(0, -1), (1, 1), (-1, 1)]}
 
 
@@ -43,7 +44,7 @@ def order(frames, colours, generator):
     asked = [("order", f"What color is the {end} ball?", colour, tuple(COLOURS)) for end, colour in ends]
     one, other = pair = tuple(sorted(colours[:2], reverse=bool(generator.integers(2))))
     for end, colour in zip(("first", "last"), colours, strict=False):
-        asked.append(("order", f"Which ball appears {end}, the {one} one or the {other} one?", colour, pair))
+        asked.append(("order by name", f"Which ball appears {end}, the {one} one or the {other} one?", colour, pair))
     return asked
 
 
@@ -70,14 +71,33 @@ def things(frames, colours, generator):
     return asked
 
 
-def clips(half, folder, recipe):
-    """Yields (frames, questions). `recipe` gives the number of clips of each drawing."""
+def motion(frames, colours, generator):
+    """Over three frames one ball crosses the picture, and another stays where it is."""
+    way = _WAYS[generator.integers(len(_WAYS))]
+    start, lanes = generator.integers(1, FRAMES - 3), generator.permutation([130, 382])
+    for frame, along in enumerate([90, 256, 422][:: 1 if way in ("right", "down") else -1], start):
+        for colour, place in zip(colours, [(along, lanes[0]), (256, lanes[1])], strict=False):
+            _ball(frames, [frame], colour, place[:: 1 if way in _WAYS[:2] else -1], 55)
+    one, other = pair = tuple(generator.permutation(colours[:2]).tolist())
+    return [
+        ("motion", f"In which direction does the {colours[0]} ball move?", way, _WAYS),
+        ("motion", f"Which ball moves, the {one} one or the {other} one?", colours[0], pair),
+    ]
+
+
+_CLIPS = {order: 32, things: 18, motion: 12}
+_AT_CHANCE = ("motion", "order by name")  # for the unpruned model, on the tuning half
+
+
+def clips(half, folder, every_kind=False):
+    """Yields (frames, questions)."""
     seed, footage = HALVES[half]
     backgrounds = list(_backgrounds(np.random.default_rng(seed), [folder / name for name in footage]))
-    for drawing, count in recipe.items():
+    for drawing, count in _CLIPS.items():
         generator = np.random.default_rng([seed, *drawing.__name__.encode()])
         for number, background in zip(range(count), itertools.cycle(backgrounds)):
             frames = background.copy()
             asked = drawing(frames, generator.permutation(list(COLOURS)).tolist(), generator)
             name = f"{half}/{drawing.__name__}-{number}"
-            yield frames, [Question(name, f"{q} Answer with one word.", a, c, kind) for kind, q, a, c in asked]
+            if asked := [each for each in asked if every_kind or each[0] not in _AT_CHANCE]:
+                yield frames, [Question(name, f"{q} Answer with one word.", a, c, kind) for kind, q, a, c in asked]

@@ -2,9 +2,7 @@
 
 import asyncio
 import base64
-import itertools
 import json
-import random
 import re
 import time
 from collections import Counter
@@ -16,7 +14,7 @@ import psutil
 
 from sweetspot.measuring.meters import Meter
 
-MODEL = "llava-onevision"
+MODEL = "video-model"
 QUESTION = "Describe what happens in this video."
 Json = dict[str, Any]
 
@@ -24,15 +22,8 @@ Json = dict[str, Any]
 def video_request(video: bytes, output_tokens: int = 16, **more: Any) -> Json:
     url = "data:video/mp4;base64," + base64.b64encode(video).decode()
     content = [{"type": "video_url", "video_url": {"url": url}}, {"type": "text", "text": QUESTION}]
-    return _request(output_tokens, messages=[{"role": "user", "content": content}], **more)
-
-
-def text_request(input_tokens: int, output_tokens: int) -> Json:
-    return _request(output_tokens, prompt=random.Random(input_tokens).choices(range(1000, 40000), k=input_tokens))
-
-
-def _request(output_tokens: int, **fields: Any) -> Json:
-    return {"model": MODEL, "max_tokens": output_tokens, "ignore_eos": True, "temperature": 0, **fields}
+    fields = {"model": MODEL, "max_tokens": output_tokens, "ignore_eos": True, "temperature": 0}
+    return {**fields, "messages": [{"role": "user", "content": content}], **more}
 
 
 class Server:
@@ -54,15 +45,18 @@ class Server:
         headers = {"content-type": "application/json"}
         return aiohttp.ClientSession(connector=connector, timeout=self._timeout, headers=headers)
 
-    async def run(self, bodies: list[Json], requests: int, concurrency: int, gap_s: float = 0) -> Json:
-        """Send the bodies in turn, from clients that start `gap_s` apart. The figures cover the whole run."""
-        route = self.url + ("/completions" if "prompt" in bodies[0] else "/chat/completions")
-        payloads = [*itertools.islice(itertools.cycle([json.dumps(body).encode() for body in bodies]), requests)]
+    async def run(self, body: Json, requests: int, per_s: float = 0) -> Json:
+        """Send at a fixed rate whatever comes back, or with no rate one at a time. The figures cover the whole run.
+
+        Under load, clients that waited for their answers would finish in waves and idle the GPU.
+        """
+        route, payload = self.url + "/chat/completions", json.dumps(body).encode()
+        concurrency = requests if per_s else 1
         answers: list[Json] = []
 
         async def client(session: aiohttp.ClientSession, number: int) -> None:
-            await asyncio.sleep(number * gap_s)
-            for payload in payloads[number::concurrency]:
+            await asyncio.sleep(number and number / per_s)
+            for _ in range(requests // concurrency):
                 sent_s = time.monotonic()
                 async with session.post(route, data=payload) as response:
                     if response.status != 200:
@@ -97,12 +91,8 @@ class Server:
             duration_s = time.monotonic() - start_s
         await asyncio.sleep(0.1)  # the counter's period
         joules = self._meter.read().energy_joules - first if self._meter else None
-        totals = {"requests": requests, "concurrency": concurrency, "duration_s": duration_s, "energy_joules": joules}
+        totals = {"requests": requests, "sent_per_s": per_s, "duration_s": duration_s, "energy_joules": joules}
         return {**totals, "cpu_s": dict(self._cpu_s() - cpu_s), "answers": answers, "trace": trace}
-
-    async def flood(self, bodies: list[Json], requests: int, per_s: float) -> Json:
-        """Send at a fixed rate, whatever comes back. Clients that waited would finish in waves and idle the GPU."""
-        return await self.run(bodies, requests, requests, 1 / per_s)
 
     async def idle(self) -> Json:
         """The power that the GPU draws between requests."""
@@ -110,7 +100,7 @@ class Server:
             return {"watts": None}
         await asyncio.sleep(0.5)
         first = self._meter.read()
-        await asyncio.sleep(3)
+        await asyncio.sleep(2)
         last = self._meter.read()
         return {"watts": (last.energy_joules - first.energy_joules) / (last.time_s - first.time_s)}
 
@@ -130,7 +120,7 @@ class Server:
                     text = await response.text()
                 return max(map(float, re.findall(r"^vllm:kv_cache_usage_perc\S* (\S+)$", text, re.M))), text
 
-            for _ in range(50):
+            for _ in range(10):
                 if not (await metrics())[0]:
                     break
                 await asyncio.sleep(0.05)

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 import salicache
 import sweetspot
-from benchmarks.vllm_video import report
 from serving.config import TruncationConfig, VideoSettings
 from serving.errors import ApiError
 from serving.policy.limits import Limits
@@ -60,7 +59,7 @@ def test_no_limit_is_exceeded(videos, geometry, pruning, sample, keep, max_token
 
 
 def test_the_default_price_of_a_frame_is_the_measured_one():
-    results = json.loads((Path(__file__).parents[2] / "measurements/video/vllm_plugin_h200.json").read_text())
-    measured = report.build_report(results, [])["varied"]["calibration"]["frame_joules"]
+    report = json.loads((Path(__file__).parents[2] / "measurements/video/vllm_plugin_h200.report.json").read_text())
+    measured = report["varied"]["calibration"]["frame_joules"]
     clip = Clip([0.0], 384, 384, [0], [None], "")
     assert Costs(VideoSettings(), GEOMETRY).joules(clip, Cut(196, [0])) == pytest.approx(measured, rel=0.01)

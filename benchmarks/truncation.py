@@ -1,45 +1,87 @@
-"""How well truncation keeps the prefix cache, and how often `extract` keeps the answer. Run from the checkout:
+"""How well truncation keeps the prefix cache, how long it takes to plan, and how often `extract` keeps the answer:
 
 python -m benchmarks.truncation
 """
 
 import json
 import os
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from serving.api.dialects import CHAT
+import orjson
+
+from serving.api.dialects import CHAT, DIALECTS
 from serving.config import TruncationConfig
 from serving.policy.extract import extract
 from serving.preparing.counting.counter import Counter
 from serving.preparing.counting.template import ChatTemplate
 from serving.preparing.counting.tokenizer import Tokenizer, load_tokenizer
 from serving.preparing.planner import Planner
+from serving.preparing.strategies import STRATEGIES
 from sweetspot import DEFAULT_PROFILE, load_profile
 from tests.gateway import handbook
-from tests.gateway.chats import conversation
+from tests.gateway.chats import ROUTES, WITH_CALLS, agent, conversation, words
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TURNS, ANSWER_TOKENS = 60, 190
+TURNS, ANSWER_TOKENS, EXCHANGES = 60, 190, 90
+SUMMARY = words(500, 0)
 
 
-def prefix_reuse(tokenizer: Tokenizer, **truncation: Any) -> dict[str, float]:
+def chat_requests() -> Iterator[dict[str, Any]]:
+    return ({"messages": conversation(turn), "max_tokens": ANSWER_TOKENS} for turn in range(1, TURNS + 1))
+
+
+def agent_requests() -> Iterator[dict[str, Any]]:
+    return (agent(steps) for steps in range(EXCHANGES + 1))
+
+
+def prefix_reuse(tokenizer: Tokenizer, requests: Callable = chat_requests, **truncation: Any) -> dict[str, float]:
     """Replay one chat. Shares are over the requests from the first cut on; joules are predicted, over all."""
-    assert tokenizer.chat_template is not None
-    template, profile = ChatTemplate(tokenizer.chat_template, tokenizer.named_tokens), load_profile(DEFAULT_PROFILE)
-    settings = TruncationConfig(**truncation)
+    tokenizer, profile = replace(tokenizer, chat_template=WITH_CALLS), load_profile(DEFAULT_PROFILE)
+    template, settings = ChatTemplate(WITH_CALLS, tokenizer.named_tokens), TruncationConfig(**truncation)
     planner = Planner(profile, Counter(tokenizer, 0), settings)
     previous, sent, reused, joules, cutting = "", 0, 0, 0.0, False
-    for turn in range(1, TURNS + 1):
-        body = {"messages": conversation(turn), "max_tokens": ANSWER_TOKENS}
+    for body in requests():
         plan = planner.plan(CHAT, body, settings.limits)
         prompt = template.render((body | plan.changes)["messages"], {}) or ""
         cached = min(plan.input_tokens, tokenizer.count(os.path.commonprefix([previous, prompt])))  # noqa: RUF071
-        joules += profile.energy.request(plan.input_tokens, ANSWER_TOKENS, profile.full_load, cached)
+        joules += profile.energy.request(plan.input_tokens, body["max_tokens"], profile.full_load, cached)
         cutting = cutting or plan.truncation is not None
         if cutting or not settings.limits.any:
             sent, reused = sent + plan.input_tokens, reused + cached
         previous = prompt
     return {"prefix_share": reused / sent, "predicted_joules": joules}
+
+
+def planning_ms(tokenizer: Tokenizer, route: str, exchanges: int, result_tokens: tuple[int, int]) -> dict[str, float]:
+    """The median CPU time to plan an agent's next request, beside that of tokenizing it whole."""
+    tokenizer, turns = replace(tokenizer, chat_template=WITH_CALLS), range(exchanges - 9, exchanges + 1)
+    sent = [orjson.dumps(agent(steps, route, result_tokens)) for steps in turns]
+
+    def median_ms(work: Callable[[dict[str, Any]], object]) -> float:
+        seconds = []
+        for data in sent:
+            body, began_s = orjson.loads(data), time.process_time()
+            work(body)
+            seconds.append(time.process_time() - began_s)
+        return round(1000 * statistics.median(seconds[1:]), 1)
+
+    def plan(planner: Planner, body: dict[str, Any]) -> None:
+        planned = planner.plan(DIALECTS[route], body, planner.settings.limits)
+        if summarizer := planned.summarizer:  # as on a turn whose summary is known
+            assert summarizer.digests
+            DIALECTS[route].write(body, summarizer.with_summary(SUMMARY).edit)
+
+    counter = Counter(tokenizer, 0)
+    figures = {"tokens": counter.chat(*DIALECTS[route].prompts(orjson.loads(sent[-1]))).tokens}
+    for strategy in STRATEGIES:
+        settings = TruncationConfig(max_input_tokens=32_768, strategy=strategy)
+        figures[strategy] = median_ms(partial(plan, Planner(load_profile(DEFAULT_PROFILE), counter, settings)))
+    return figures | {"tokenizing it whole": median_ms(lambda body: tokenizer.count(orjson.dumps(body).decode()))}
 
 
 def answers_kept(counter: Counter, shuffles: int) -> dict[str, float]:
@@ -70,6 +112,18 @@ def main() -> None:
     }
     results = {
         "prefix_reuse": {name: prefix_reuse(tokenizer, **policy) for name, policy in policies.items()},
+        "agent_prefix_reuse": {
+            "no limit": prefix_reuse(tokenizer, agent_requests),
+            **{
+                s: prefix_reuse(tokenizer, agent_requests, max_input_tokens=16_384, strategy=s)
+                for s in ("turns", "mask")
+            },
+        },
+        "planning_ms": {
+            **{route: planning_ms(tokenizer, route, 170, (200, 900)) for route in ROUTES},
+            "four times as long": planning_ms(tokenizer, ROUTES[0], 680, (200, 900)),
+            "short results": planning_ms(tokenizer, ROUTES[0], 680, (50, 150)),
+        },
         "answers_kept": answers_kept(Counter(tokenizer, 0), shuffles=10),
     }
     print(json.dumps(results, indent=2))

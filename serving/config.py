@@ -89,10 +89,15 @@ class TruncationConfig(Settings):
     max_joules: Positive | None = None
     max_joules_per_token: Positive | None = None
     plan_concurrency: Annotated[Positive, Field(ge=1, le=UNBOUNDED)] | None = None
-    strategy: Literal["turns", "extract"] = "turns"
+    strategy: Literal["turns", "extract", "mask", "summarize"] = "turns"
+    keep_first: Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0, le=UNBOUNDED)] | None = None
     keep: Annotated[Positive, Field(le=1)] = 0.5
     answer_tokens: Count = 256
     shadow: bool = False
+    summary_model: Name | None = None
+    summary_tokens: Count = 512
+    summary_timeout_s: Positive = 20
+    summary_repay_turns: Positive = 20
 
     @property
     def limits(self) -> Limits:
@@ -183,6 +188,8 @@ class GatewayConfig(Settings):
         for model in self.models:
             if names.count(model.name) > 1:
                 raise ValueError(f"two models are named {model.name!r}; give each its own name")
+            if model.truncation.summary_model not in (None, *names) and ANY_MODEL not in names:
+                raise ValueError(f"the summary_model of {model.name!r} must be one of: {', '.join(names)}")
             if len({upstream.url for upstream in model.upstreams}) < len(model.upstreams):
                 raise ValueError(f"model {model.name!r} lists an upstream twice; remove one")
             for upstream in model.upstreams:

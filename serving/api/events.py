@@ -113,20 +113,21 @@ def parse_json(data: bytes) -> Json | None:
     return value if isinstance(value, dict) else None
 
 
-def generated_texts(value: Any) -> Iterator[str]:
+def generated_texts(value: Any, thoughts: bool = True, calls: bool = True) -> Iterator[str]:
     """The text that the model wrote, in choices, deltas or output items."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, list):
         for item in value:
-            yield from generated_texts(item)
-    elif isinstance(value, dict):
+            yield from generated_texts(item, thoughts, calls)
+    elif isinstance(value, dict) and (thoughts or value.get("type") != "reasoning"):
         for name in _WRITTEN:
-            if name in value:
-                yield from generated_texts(value[name])
-        if isinstance(value.get("input"), dict):
+            if name in value and (calls or name not in _CALLS) and (thoughts or name != "thinking"):
+                yield from generated_texts(value[name], thoughts, calls)
+        if calls and isinstance(value.get("input"), dict):
             yield json.dumps(value["input"], ensure_ascii=False)
-        yield from generated_texts(value.get("reasoning") or value.get("reasoning_content"))
+        if thoughts:
+            yield from generated_texts(value.get("reasoning") or value.get("reasoning_content"))
 
 
 def texts_in(events: bytes) -> Iterator[str]:

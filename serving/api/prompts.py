@@ -19,6 +19,23 @@ class Chat(NamedTuple):
     """Variables for the chat template."""
 
 
+class Edit(NamedTuple):
+    """Changes to a chat's messages."""
+
+    order: list[int | Json]
+    """The indices of those that stay and, among them, new ones with a role and a text."""
+    contents: dict[int, Any]
+    """New content for some that stay."""
+
+    @property
+    def kept(self) -> list[int]:
+        return [each for each in self.order if isinstance(each, int)]
+
+    def applied(self, messages: list[Json]) -> list[Json]:
+        changed = {index: {**messages[index], "content": content} for index, content in self.contents.items()}
+        return [changed.get(each) or messages[each] if isinstance(each, int) else each for each in self.order]
+
+
 class Counted(NamedTuple):
     """A part of a prompt whose length is known."""
 

@@ -1,16 +1,15 @@
 """A request as a value, which needs no connection."""
 
 import math
-from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-from serving.api.dialects import Dialect, Json
+from serving.api.dialects import Dialect
 from serving.errors import invalid
 from serving.ledger.records import Key
 
 
 class Request(NamedTuple):
-    """`headers` have names in lower case. The last three are for relayed routes; `path` follows `/v1`."""
+    """`headers` have names in lower case. `method`, `path` and `query` are for relayed routes; `path` follows `/v1`."""
 
     dialect: Dialect
     key: Key | None
@@ -19,6 +18,8 @@ class Request(NamedTuple):
     method: str = "POST"
     path: str = ""
     query: str = ""
+    summarizes: int | None = None
+    """In the gateway's own request for a summary: the conversation, whose replica has it in its prefix cache."""
 
     def number(self, name: bytes, *, allow_zero: bool = False) -> float | None:
         """The value of a header, if it is there."""
@@ -32,7 +33,3 @@ class Request(NamedTuple):
         if not (0 < value < math.inf or (allow_zero and value == 0)):
             raise invalid(name.decode(), "a number, " + ("0 or more" if allow_zero else "more than 0"))
         return value
-
-
-Ask = Callable[[Request], Awaitable[Json]]
-"""Runs a request of the gateway's own through the pipeline, and gives its answer. Raises `ApiError`."""

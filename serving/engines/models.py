@@ -3,6 +3,7 @@
 import asyncio
 import re
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import orjson
@@ -12,7 +13,7 @@ from serving.config import ANY_MODEL, ModelConfig
 from serving.engines.kinds import kind_of
 from serving.engines.replica import Replica
 from serving.errors import ApiError, invalid, log
-from serving.ledger.records import PROFILE_MISMATCH, PROFILE_UNVERIFIED
+from serving.ledger.records import PROFILE_MISMATCH, PROFILE_UNVERIFIED, Key
 from serving.preparing.counting.counter import Counter
 from serving.preparing.counting.tokenizer import ESTIMATE, UPPER_BOUND, Tokenizer, load_tokenizer
 from serving.preparing.planner import Planner
@@ -65,6 +66,12 @@ class Model:
     def entry(self) -> dict[str, Any]:
         """What an engine's `/v1/models` says of this model; empty if none says anything."""
         return self._entry_of(*self.replicas.values())
+
+    def planner_for(self, key: Key | None) -> Planner:
+        """With the key's own limits and strategy in the place of the model's."""
+        if key is None or not key.truncation:
+            return self.planner
+        return replace(self.planner, settings=self.config.truncation.model_copy(update=dict(key.truncation)))
 
     async def probe(self) -> None:
         await asyncio.gather(*(replica.probe() for replica in self.replicas.values()))

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import math
 import os
 import socket
 import time
@@ -69,6 +70,8 @@ class Replica:
         """The engine's own list of models."""
         self.tokens_per_s, self.cache_hits = 50.0, CacheHits()
         """A moving mean, to price an answer that was abandoned before any of it was seen."""
+        self.thinking_refused_s = -math.inf
+        """When it last refused a budget for thinking."""
         self.on_health: list[Callable[[], None]] = []
         self._headers = [("accept-encoding", "identity")]
         if config.api_key_env is not None:

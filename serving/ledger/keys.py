@@ -13,7 +13,7 @@ from sqlalchemy.exc import IntegrityError
 
 from serving.ledger.budgets import Budget, iso_time
 from serving.ledger.database import Database
-from serving.ledger.records import PROFILE_WARNINGS, Key, digest
+from serving.ledger.records import KEY_TRUNCATION, PROFILE_WARNINGS, Key, digest
 from serving.ledger.schema import keys, reservations, usage
 from sweetspot.errors import InputError
 
@@ -75,7 +75,8 @@ def load_keys(connection: Connection, known_revision: int | None) -> tuple[int, 
         return revision, None
     return revision, {
         row["secret_sha256"]: Key(
-            row["id"], row["name"], row["team"], row["admin"], _budget(row), row["deadline_s"], row["pace_ms"]
+            *(row["id"], row["name"], row["team"], row["admin"], _budget(row), row["deadline_s"], row["pace_ms"]),
+            truncation=tuple((name, row[name]) for name in KEY_TRUNCATION if row[name] is not None),
         )
         for row in connection.execute(select(keys).where(keys.c.revoked_at.is_(None))).mappings()
     }
@@ -104,7 +105,7 @@ def list_keys(
         held = reserved.get(row["id"], 0.0)
         listing.append(
             {
-                **{name: row[name] for name in ("name", "team", "admin", "deadline_s", "pace_ms")},
+                **{name: row[name] for name in ("name", "team", "admin", "deadline_s", "pace_ms", *KEY_TRUNCATION)},
                 "created_at": iso_time(row["created_at"]),
                 "revoked_at": iso_time(row["revoked_at"]),
                 "budget_joules": row["budget_joules"],

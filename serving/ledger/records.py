@@ -12,6 +12,7 @@ NO_KEY = 0  # the key id of requests served while no key existed
 KEY_CACHE_S = 0.25  # how old a gateway's copy of the keys may be
 TIMELINE_STEP_S = 5
 TIMELINE_KEPT_S = 86400
+KEY_TRUNCATION = ("max_input_tokens", "max_joules", "max_joules_per_token", "strategy", "keep_first")
 PROFILE_MISMATCH, PROFILE_UNVERIFIED = PROFILE_WARNINGS = ("profile_mismatch", "profile_unverified")
 
 
@@ -26,6 +27,8 @@ class Key:
     budget: Budget | None = None
     deadline_s: float | None = None
     pace_ms: float | None = None
+    truncation: tuple[tuple[str, float | str], ...] = ()
+    """The settings, among `KEY_TRUNCATION`, that it has in the place of a model's."""
 
 
 def digest(secret: str) -> str:

@@ -40,6 +40,9 @@ keys = Table(
     Column("budget_period", Text),
     Column("deadline_s", Double),
     Column("pace_ms", Double),
+    *(Column(name, BigInteger) for name in ("max_input_tokens", "keep_first")),
+    *(Column(name, Double) for name in ("max_joules", "max_joules_per_token")),
+    Column("strategy", Text),
     Column("created_at", Double, nullable=False),
     Column("revoked_at", Double),
     # Rises with each edit, so that the sum over all keys tells a gateway whether its copy is current.

@@ -15,6 +15,7 @@ from serving.engines.models import Models
 from serving.errors import ApiError
 from serving.pipeline.exchange import Exchange
 from serving.pipeline.orders import prepare
+from serving.pipeline.summaries import Summaries
 
 
 class Pipeline:
@@ -22,12 +23,12 @@ class Pipeline:
 
     def __init__(self, models: Models, accounting: Accounting, intake: Intake) -> None:
         self.models, self.accounting, self.intake = models, accounting, intake
-        self.stored = StoredResponses(accounting)
+        self.stored, self.summaries = StoredResponses(accounting), Summaries(models, self.ask)
 
     async def run(self, request: Request, caller: Caller) -> None:
         """Raises `ApiError` unless an answer has begun. Whatever happens, a reservation is settled, once."""
         try:
-            order = await prepare(request, caller, self.models, self.intake, self.stored, self.ask)
+            order = await prepare(request, caller, self.models, self.intake, self.stored)
             exchange = Exchange(order, caller, self.intake, self.accounting, self.stored)
             with caller:
                 await exchange.reserve()
@@ -37,6 +38,7 @@ class Pipeline:
         del request  # a stream lives long, and need not keep its prompt
         try:
             with caller:
+                await self.summaries.add_to(order)  # only now, so that it cannot take the request's own budget
                 replica = await exchange.schedule()
                 while not await exchange.forward(replica):
                     replica = await exchange.schedule()

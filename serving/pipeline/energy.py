@@ -47,6 +47,7 @@ def quote(model: Model, plan: Plan, concurrency: float | None, accounts: list[Ac
         model, plan, usage, joules(usage), joules(usage) / (pricing.of(usage) or 1) if metered else 1
     )
     energy["warnings"] += plan.warnings + ["output_assumed"] * (plan.output_cap is None)
+    energy["warnings"] += ["summary_not_quoted"] * (plan.summarizer is not None)
     now = usage._replace(concurrency=max(a.load.in_flight for a in accounts) + max(1, pricing.sequences))
     return {
         "object": "energy.quote",

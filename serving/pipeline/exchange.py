@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from contextlib import suppress
 from functools import partial
 
@@ -11,7 +12,8 @@ import orjson
 from serving.accounting.facade import Accounting
 from serving.accounting.stored import StoredResponses
 from serving.accounting.ticket import Ticket
-from serving.api.caller import JSON_TYPE, Caller, Collector
+from serving.api.answers import AnswerWatch
+from serving.api.caller import JSON_TYPE, Caller
 from serving.api.dialects import Json
 from serving.api.events import EventStream
 from serving.api.intake import Intake
@@ -22,6 +24,7 @@ from serving.errors import ApiError, Outcome
 from serving.pipeline.energy import energy_object
 from serving.pipeline.orders import Order
 from serving.pipeline.savings import settle_savings
+from serving.pipeline.thinking import REFUSAL, head_unless_refused, may_bound, thinking_tokens
 from serving.policy.pricing import Usage
 from serving.scheduling import Job, NoReplica, Slot
 
@@ -51,6 +54,7 @@ class Exchange:
         self._counted: Json = {}
         self._stores = self._dialect.stores(order.body)
         self._cap_tokens: int | None = None  # that the engine is told, for all the answers together
+        self._watch: AnswerWatch | None = None  # under a cap that the gateway has set
 
     async def reserve(self) -> None:
         order, plan, model = self._order, self._plan, self._model
@@ -60,7 +64,7 @@ class Exchange:
         self._ticket = ticket = await self._accounting.reserve(
             key, model.name, plan.pricing, tokens, plan.output_cap, client_capped=capped
         )
-        ticket.facts.update(deadline_s=order.deadline_s, held_s=0.0, is_summary=isinstance(self._caller, Collector))
+        ticket.facts.update(deadline_s=order.deadline_s, held_s=0.0, is_summary=order.request.summarizes is not None)
         if isinstance(plan.shadow, ApiError):
             self._accounting.refused(key, plan.shadow, shadow=True)
         self._caller.answer_headers.append((b"x-sweetspot-request-id", ticket.id.encode()))
@@ -72,6 +76,8 @@ class Exchange:
             plan.output_cap, plan.output_limited = min(reserved, room) if room > 0 else reserved, True
         if plan.output_cap is not None and (capped or plan.cap_binds or reserved is not None):
             self._cap_tokens = plan.output_cap * plan.pricing.sequences
+        if plan.output_limited and plan.pricing.choices:
+            self._watch = AnswerWatch()
 
     async def schedule(self) -> Replica:
         """Wait while the request is held, and choose among the replicas that have not been tried."""
@@ -105,23 +111,29 @@ class Exchange:
         replica.standing.asked(self._model.trial)
         pace = Pace(order.pace_ms, self._silent_tokens()) if replica.paces else None
         self._ticket.dispatched(self._accounting.metering.accounts[replica.name], pace.ms if pace else 0.0)
+        thinking = self._thinking_fields(offer=may_bound(replica))
         try:
             self._response = response = await replica.send(
-                self._caller, "POST", path, headers, self._payload(replica), pace
+                self._caller, "POST", path, headers, self._payload(replica, thinking), pace
             )
         except NeverSent:
             self._leave(None)
             self._unreachable.append(replica.name)
             return False
-        if self._stream and response.status == 200 and response.content_type == "text/event-stream":
+        offered = thinking and not self._thinking_fields(offer=False)
+        if not self._stream or response.status != 200 or response.content_type != "text/event-stream":
+            self._data = await read_whole(response, partial(self._intake.hold_answer, self._caller))
+            if not (offered and response.status >= 400 and REFUSAL in self._data):
+                return True
+        elif (head := await head_unless_refused(response) if offered else b"") is not None:
             overrun = self._overrun()
             # A stream lives long, and need not keep its prompt.
-            order.request, order.body = order.request._replace(data=b""), {}
-            self._plan.changes, self._plan.revise = {}, None
-            await self._relay(response, self._stream, overrun, replica.standing)
-        else:
-            self._data = await read_whole(response, partial(self._intake.hold_answer, self._caller))
-        return True
+            order.request, order.body, self._plan.changes = order.request._replace(data=b""), {}, {}
+            await self._relay(response, self._stream, overrun, replica.standing, head)
+            return True
+        response.close()
+        self._data, replica.thinking_refused_s = None, time.monotonic()
+        return await self.forward(replica)
 
     async def settle(self) -> None:
         """Charge for an answer that the engine has ended, and end it for the caller."""
@@ -186,10 +198,20 @@ class Exchange:
             return 1
         return self._plan.output_cap or self._model.planner.context_tokens or _LONGEST_ANSWER_TOKENS
 
-    def _payload(self, replica: Replica) -> bytes:
+    def _thinking_fields(self, *, offer: bool) -> Json:
+        """Under a cap that the gateway has set, thinking must leave room for the answer. A summary needs none."""
+        order, cap = self._order, self._plan.output_cap
+        if order.request.summarizes is not None:
+            return self._dialect.thinking_bounded(order.body, 0, offer=offer)
+        if cap is None or self._watch is None:
+            return {}
+        tokens = thinking_tokens(cap, self._model.config.truncation.answer_tokens)
+        return self._dialect.thinking_bounded(order.body, tokens, offer=offer)
+
+    def _payload(self, replica: Replica, thinking: Json) -> bytes:
         """The client's own bytes, unless something must change."""
         plan, body, name = self._plan, self._order.body, self._model.config.upstream_model
-        changes = plan.changes | self._stream_fields
+        changes = plan.changes | self._stream_fields | thinking
         if plan.output_cap is not None and (plan.cap_binds or self._ticket.max_output_tokens is not None):
             changes |= self._dialect.capped(body, plan.output_cap)
         if name not in (None, body.get("model")):
@@ -205,12 +227,17 @@ class Exchange:
         return None if self._cap_tokens is None else Overrun(self._cap_tokens + echoed)
 
     async def _relay(
-        self, response: aiohttp.ClientResponse, stream: EventStream, overrun: Overrun | None, standing: Standing
+        self,
+        response: aiohttp.ClientResponse,
+        stream: EventStream,
+        overrun: Overrun | None,
+        standing: Standing,
+        head: bytes,
     ) -> None:
         caller, read = self._caller, response.content.readany
         await caller.start(200, [*returned_headers(response), (b"x-accel-buffering", b"no")])
         send, feed, unnoted = caller.send, stream.feed, self._stores
-        data = await read()
+        data, watch = head or await read(), self._watch
         self._ticket.first_token()
         while data:
             caller.progressed, standing.silent_since_s = True, None
@@ -222,6 +249,8 @@ class Exchange:
                     await self._stored.written()
                 if overrun and overrun.after(events) and not stream.done:
                     raise ApiError(502, "output_cap_exceeded", "The engine wrote far past the output cap.")
+                if watch and not watch.answered:
+                    watch.see_events(events)
                 await send({"type": "http.response.body", "body": events, "more_body": True})
             else:
                 self._intake.hold_answer(caller, len(stream.partial))
@@ -267,6 +296,10 @@ class Exchange:
             usage = Usage(read, written, None)
             self._counted = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
             warnings.append("usage_estimated")
+        if self._watch and outcome == "ok" and usage.output_tokens >= (plan.output_cap or 0) * sequences:
+            if answer:
+                self._watch.see(answer)
+            warnings += ["answer_empty"] * (not self._watch.answered)
         if "usage_estimated" in warnings or plan.truncation or plan.output_limited or plan.video or plan.shadow:
             warnings += plan.warnings
         # A video that the prefix cache held did not pass through the tower.

@@ -7,7 +7,7 @@ from serving.accounting.stored import StoredResponses
 from serving.api.caller import Caller
 from serving.api.dialects import Json
 from serving.api.intake import Intake
-from serving.api.request import Ask, Request
+from serving.api.request import Request
 from serving.engines.models import Model, Models
 from serving.errors import invalid
 from serving.ledger.records import Key, Stored
@@ -17,7 +17,8 @@ from serving.preparing.video.parts import NO_VIDEO, has_video, hides_video, may_
 from sweetspot.pacing import MAX_PACE_MS, PACE_HEADER
 
 _PACE_HEADER = PACE_HEADER.encode()
-_LIMIT_HEADERS = (b"x-sweetspot-max-input-tokens", b"x-sweetspot-max-joules", b"x-sweetspot-max-joules-per-token")
+_BYTES_A_SPARE_TOKEN = 5  # the most that a count without a tokenizer takes for one
+LIMIT_HEADERS = (b"x-sweetspot-max-input-tokens", b"x-sweetspot-max-joules", b"x-sweetspot-max-joules-per-token")
 
 
 @dataclass(slots=True)
@@ -36,12 +37,11 @@ class Order:
 
 
 async def prepare(
-    request: Request, caller: Caller, models: Models, intake: Intake, stored: StoredResponses, ask: Ask | None
+    request: Request, caller: Caller, models: Models, intake: Intake, stored: StoredResponses, *, quote: bool = False
 ) -> Order:
-    """Without `ask`, as for a quote, a strategy can generate nothing."""
     dialect, size_bytes = request.dialect, len(request.data)
     history: Stored | None = None
-    rough = ask is not None and not (request.key and request.key.budget)  # quotes and reservations need exact counts
+    rough = not quote and not (request.key and request.key.budget)  # quotes and reservations need exact counts
 
     def read() -> tuple[Model, Json, Order | None]:
         body = intake.parse(request.data)
@@ -54,23 +54,21 @@ async def prepare(
         return model, body, None if dialect.continues(body) else ordered(model, body)
 
     def ordered(model: Model, body: Json, plan: Plan | None = None) -> Order:
-        plan = plan or model.planner.plan(dialect, body, _limits(request, model), _tokens(history), rough=rough)
+        planner = model.planner_for(request.key)
+        plan = plan or planner.plan(dialect, body, _limits(request, model), _tokens(history), rough=rough)
         return _order(request, body, model, plan, history)
 
     model, body, order = await intake.compute(caller, size_bytes, read)
     if order is None and dialect.takes_video:
         limits, max_kv_bytes = _limits(request, model), request.number(b"x-sweetspot-max-kv-bytes")
         with caller:
-            plan = await model.videos.plan(model.planner, body, limits, max_kv_bytes)
+            plan = await model.videos.plan(model.planner_for(request.key), body, limits, max_kv_bytes)
+        plan.summarizer = None  # its messages are no longer the request's own
         return await intake.compute(caller, size_bytes, lambda: ordered(model, body, plan))
     if order is None:
         with caller:
             history = await continued(body, request.key, stored)
         order = await intake.compute(caller, size_bytes, lambda: ordered(model, body))
-    if ask and order.plan.revise:
-        with caller:
-            plan = await order.plan.revise(request, ask)
-        return await intake.compute(caller, size_bytes, lambda: ordered(model, body, plan))
     return order
 
 
@@ -82,13 +80,15 @@ async def continued(body: Json, key: Key | None, stored: StoredResponses) -> Sto
 
 
 def _order(request: Request, body: Json, model: Model, plan: Plan, history: Stored | None) -> Order:
-    dialect, key, reserved = request.dialect, request.key, plan.input_tokens
+    dialect, key, reserved = request.dialect, request.key, plan.input_tokens + plan.spare_tokens
+    if request.summarizes is not None:
+        plan.conversation, plan.summarizer = request.summarizes, None
     if key is not None and key.budget is not None:
         if name := dialect.uncountable(body):
             raise cannot_count(name)
         if "tokens_estimated" in plan.warnings:
             counts = model.upper_bound.each(dialect.prompts(body | plan.changes, _tokens(history)))
-            reserved = max(reserved, sum(count.tokens for count in counts))
+            reserved = max(reserved, sum(count.tokens for count in counts) + _BYTES_A_SPARE_TOKEN * plan.spare_tokens)
     if reason := dialect.unpriced(body):
         refuse_budgeted(key, reason)
     if dialect.continues(body) and (history is None or history.tokens is None or body.get("conversation")):
@@ -108,10 +108,11 @@ def _tokens(history: Stored | None) -> int:
 
 
 def _limits(request: Request, model: Model) -> Limits:
-    """A model's limits, tightened by the request's headers."""
-    if request.headers.keys().isdisjoint(_LIMIT_HEADERS):
-        return model.limits
-    return model.limits.tightened(Limits(*map(request.number, _LIMIT_HEADERS)))
+    """The key's or else the model's, tightened by the request's headers."""
+    limits = model.planner_for(request.key).settings.limits if request.key and request.key.truncation else model.limits
+    if request.headers.keys().isdisjoint(LIMIT_HEADERS):
+        return limits
+    return limits.tightened(Limits(*map(request.number, LIMIT_HEADERS)))
 
 
 def _deadline_s(request: Request, model: Model, body: Json) -> float | None:

@@ -29,7 +29,9 @@ def settle_savings(plan: Plan, usage: Usage, hits: CacheHits, encoded: float) ->
             after, before = hits.borne_out(after, before, usage.cached_tokens)
         else:
             before, after = hits.borne_out(before, after, usage.cached_tokens)
-        cutter.truncation = cut = cut._replace(saved_joules=before.joules(usage) - after.joules(usage))
+        summary_joules = plan.summary["energy_joules"] if plan.summary else 0
+        saved_joules = before.joules(usage) - after.joules(usage) - summary_joules
+        cutter.truncation = cut = cut._replace(saved_joules=saved_joules)
         facts["cached_before"] = round(before.cached_tokens)
     facts |= {name: getattr(cut, name) for name in ("tokens_before", "tokens_after", "saved_joules")}
     return facts | {"shadow": cutter is not plan}

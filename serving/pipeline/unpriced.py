@@ -25,7 +25,9 @@ async def price(pipeline: Pipeline, request: Request, caller: Caller) -> None:
         if concurrency is None or not 1 <= concurrency <= UNBOUNDED:
             raise invalid("concurrency", "a number, 1 or more")
     dialect = await intake.compute(caller, len(request.data), lambda: _dialect(request, intake.parse(request.data)))
-    order = await prepare(request._replace(dialect=dialect), caller, pipeline.models, intake, pipeline.stored, None)
+    order = await prepare(
+        request._replace(dialect=dialect), caller, pipeline.models, intake, pipeline.stored, quote=True
+    )
     accounts = [pipeline.accounting.metering.accounts[name] for name in order.model.replicas]
     await caller.answer(200, orjson.dumps(energy.quote(order.model, order.plan, concurrency, accounts)))
 

@@ -1,11 +1,10 @@
 """Counting a request and fitting it to its limits. No I/O, so a long request can be planned on another thread."""
 
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from serving.api.dialects import Chat, Dialect, Json
-from serving.api.request import Ask, Request
 from serving.config import TruncationConfig
 from serving.errors import ApiError
 from serving.policy.limits import UNBOUNDED, Gate, Limits
@@ -14,7 +13,8 @@ from serving.policy.truncation import Truncation
 from serving.preparing.counting.counter import Counter, extra_joules, media_wait_s, text_of
 from serving.preparing.counting.sketch import Sketch
 from serving.preparing.strategies import STRATEGIES
-from serving.preparing.strategies.turns import Fitted, keeping
+from serving.preparing.strategies.summarize import Summarize
+from serving.preparing.strategies.turns import keeping
 from sweetspot import Profile
 
 
@@ -43,8 +43,12 @@ class Plan:
     """What was done to the request's videos."""
     shadow: "Plan | ApiError | None" = None
     """In shadow mode, what the limits would have done, if anything."""
-    revise: Callable[[Request, Ask], Awaitable["Plan"]] | None = None
-    """Gives a better plan, if the strategy can by asking a model."""
+    summarizer: Summarize | None = None
+    """If the cut has left room for a summary, what it takes to add one."""
+    spare_tokens: int = 0
+    """That room, for which the limits and the reservation allow."""
+    summary: Json | None = None
+    """What the client is told of the summary, once it is in the prompt."""
     sketch: Sketch | None = None
     """If there is one, `input_tokens` and `cached_tokens` are only good enough for scheduling."""
 
@@ -56,6 +60,8 @@ class Plan:
         report: Json = {}
         if self.truncation:
             report["truncation"] = self.truncation._asdict()
+        if self.summary:
+            report["summary"] = self.summary
         if self.output_limited:
             report["max_output_tokens"] = self.output_cap
         if self.video is not None:
@@ -153,29 +159,26 @@ class Planner:
             return plan
         if not gate.too_long(before):  # the exact count has settled that; rough sizes must not reopen it
             gate = replace(gate, limits=gate.limits._replace(max_input_tokens=None))
-        strategy = STRATEGIES[self.settings.strategy]
-        fitted = strategy(chat, before, gate, self.counter, self.settings, self.prefix_cache).fit()
-        limited = self._cut(plan, gate, dialect, body, chat, fitted)
-        if better := fitted.revise:
-
-            async def revise(request: Request, ask: Ask) -> Plan:
-                return self._cut(plan, gate, dialect, body, chat, await better(request, ask))
-
-            limited.revise = revise
-        return limited
-
-    def _cut(self, plan: Plan, gate: Gate, dialect: Dialect, body: Json, chat: Chat, fitted: Fitted) -> Plan:
-        before, (kept, shortened, count, cached, _) = plan.input_tokens, fitted
-        limited = replace(plan, input_tokens=count.tokens, cached_tokens=cached, warnings=list(count.warnings))
-        if shortened or len(kept) < len(chat.messages):
-            gate = keeping(gate, [chat.messages[i] for i in kept])
+        strategy = STRATEGIES[self.settings.strategy](
+            chat, before, gate, self.counter, self.settings, self.prefix_cache
+        )
+        edit, (tokens, warnings), cached = strategy.fit()
+        limited = replace(plan, input_tokens=tokens, cached_tokens=cached, warnings=list(warnings))
+        dropped = len(chat.messages) - len(edit.kept)
+        if dropped or edit.contents:
+            gate = keeping(gate, edit.applied(chat.messages))
             limited.pricing, answer = gate.pricing, gate.planned_tokens
             saved = plan.pricing.joules(before, answer, plan.cached_tokens) - gate.pricing.joules(
-                count.tokens, answer, cached
+                tokens, answer, cached
             )
-            limited.truncation = Truncation(before, count.tokens, len(chat.messages) - len(kept), len(shortened), saved)
-            limited.changes, limited.uncut = dialect.write(body, kept, shortened), plan
-        return self._cap_output(limited, gate, count.tokens)
+            limited.truncation = Truncation(before, tokens, dropped, len(edit.contents), saved)
+            limited.changes, limited.uncut = dialect.write(body, edit), plan
+        if dropped and isinstance(strategy, Summarize):
+            if strategy.spare_tokens and gate.allowed_output(tokens + strategy.spare_tokens, cached) is not None:
+                limited.summarizer, limited.spare_tokens = strategy, strategy.spare_tokens
+            else:
+                limited.warnings.append("summary_skipped")
+        return self._cap_output(limited, gate, tokens + limited.spare_tokens)
 
     def _cap_output(self, plan: Plan, gate: Gate, longest_prompt: int) -> Plan:
         allowed = gate.allowed_output(longest_prompt, plan.cached_tokens)

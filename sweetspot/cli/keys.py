@@ -1,5 +1,6 @@
 """`sweetspot keys`."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,9 +10,10 @@ import click
 from serving.ledger import keys
 from serving.ledger.budgets import PERIODS, Budget
 from serving.ledger.database import opened
-from serving.ledger.records import KEY_CACHE_S
+from serving.ledger.records import KEY_CACHE_S, KEY_TRUNCATION
 from sweetspot.cli.options import PACE_MS
 from sweetspot.cli.output import figure, json_option, print_json, print_table
+from sweetspot.cli.truncation_options import truncation_options
 from sweetspot.errors import InputError
 from sweetspot.quantities import parse_joules
 
@@ -49,6 +51,7 @@ def command() -> None:
 @click.option("--team", help="The team that reports charge.")
 @click.option("--admin", is_flag=True, help="Let it see every key's usage and metrics.")
 @_limit_options
+@truncation_options
 @ledger_option
 @json_option
 def add(
@@ -62,9 +65,11 @@ def add(
     **limit: Any,
 ) -> None:
     """Make a key and print its secret, which is shown only this once."""
+    truncation = _truncation(limit)
     budget = _budget(**limit)
     keys.check_key(name, team, deadline_s)
     details: dict[str, Any] = {"team": team, "admin": admin, "deadline_s": deadline_s, "pace_ms": pace_ms}
+    details |= truncation
     with opened(ledger, create=True) as database:
         secret = keys.add_key(database, name, budget=budget, **details)
     details |= {"budget_joules": budget and budget.joules, "budget_period": budget and budget.period}
@@ -87,7 +92,7 @@ def list_(ledger: str, as_json: bool) -> None:
     elif not listing:
         click.echo("The ledger has no keys, so its gateways ask for none.")
     else:
-        columns = ("name", "team", "status", "budget", "spent", "reserved", "resets", "deadline", "pace")
+        columns = ("name", "team", "status", "budget", "spent", "reserved", "resets", "deadline", "pace", "truncation")
         print_table(columns, map(_cells, listing), text_columns=3)
         if codes := sorted({code for key in listing for code in key["warnings"]}):
             click.echo(f"\n* Has requests with {' or '.join(codes)}: the profile may not describe the engine.")
@@ -96,9 +101,11 @@ def list_(ledger: str, as_json: bool) -> None:
 @command.command()
 @click.argument("name")
 @_limit_options
+@truncation_options
 @click.option("--no-budget", is_flag=True, help="Remove the budget.")
 @click.option("--no-deadline", is_flag=True, help="Remove the default deadline.")
 @click.option("--no-pace", is_flag=True, help="Remove the pace, so that the model's applies.")
+@click.option("--no-truncation", is_flag=True, help="Remove the limits and the strategy, so that the model's apply.")
 @ledger_option
 @json_option
 def update(
@@ -108,11 +115,13 @@ def update(
     no_budget: bool,
     no_deadline: bool,
     no_pace: bool,
+    no_truncation: bool,
     ledger: str,
     as_json: bool,
     **limit: Any,
 ) -> None:
-    """Replace a key's budget, deadline or pace. What it has spent in the period still counts."""
+    """Replace a key's budget, deadline, pace or truncation. What it has spent in the period still counts."""
+    truncation = {setting: value for setting, value in _truncation(limit).items() if value is not None}
     budget = _budget(**limit)
     if (budget and no_budget) or (deadline_s is not None and no_deadline) or (pace_ms is not None and no_pace):
         raise InputError("a limit is both set and removed; drop --no-budget, --no-deadline or --no-pace")
@@ -121,8 +130,9 @@ def update(
         changes["deadline_s"] = deadline_s
     if pace_ms is not None or no_pace:
         changes["pace_ms"] = pace_ms
+    changes |= (dict.fromkeys(KEY_TRUNCATION) if no_truncation else {}) | truncation
     if not changes:
-        raise InputError("there is nothing to change; give --budget, --deadline-s or --pace-ms, or its --no- form")
+        raise InputError("there is nothing to change; give a setting such as --budget, or its --no- form")
     with opened(ledger) as database:
         keys.change_key(database, name, **changes)
     _finish(f"Updated {name!r}{f': its budget is {budget}' if budget else ''}.", as_json, name)
@@ -148,6 +158,15 @@ def revoke(name: str, ledger: str, as_json: bool) -> None:
     with opened(ledger) as database:
         keys.revoke_key(database, name)
     _finish(f"Revoked {name!r}.", as_json, name, revoked=True)
+
+
+def _truncation(options: dict[str, Any]) -> dict[str, Any]:
+    """Take its settings out of the options."""
+    settings = {setting: options.pop(setting) for setting in KEY_TRUNCATION}
+    for setting, value in settings.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            raise InputError(f"--{setting.replace('_', '-')} is {value}; give a finite number")
+    return settings
 
 
 def _budget(amount: str | None, budget_joules: float | None, per: str | None) -> Budget | None:
@@ -181,4 +200,5 @@ def _cells(key: dict[str, Any]) -> tuple[str, ...]:
         key["resets_at"] or "",
         "" if key["deadline_s"] is None else f"{key['deadline_s']:g} s",
         "" if key["pace_ms"] is None else f"{key['pace_ms']:g} ms",
+        ", ".join(f"{setting} {key[setting]}" for setting in KEY_TRUNCATION if key[setting] is not None),
     )

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from sweetspot.cli.options import PACE_MS
+from sweetspot.cli.truncation_options import truncation_options
 from sweetspot.errors import InputError
 from sweetspot.profile import DEFAULT_PROFILE
 from sweetspot.profile_file import load_profile
@@ -18,9 +19,9 @@ from sweetspot.profile_file import load_profile
 if TYPE_CHECKING:
     from serving.config import GatewayConfig
 
-_POSITIVE = click.FloatRange(0, min_open=True)
 _NOT_STARTED_YET = "http://127.0.0.1:1/v1"
-_TRUNCATION = ("max_input_tokens", "max_joules", "max_joules_per_token", "plan_concurrency", "strategy", "shadow")
+_LIMITS = ("max_input_tokens", "max_joules", "max_joules_per_token")
+_TRUNCATION = (*_LIMITS, "plan_concurrency", "strategy", "keep_first", "shadow")
 
 
 @click.command()
@@ -47,19 +48,12 @@ _TRUNCATION = ("max_input_tokens", "max_joules", "max_joules_per_token", "plan_c
 @click.option("--wait-s", type=click.FloatRange(0), metavar="S", help="How long to wait for the engines.  [default: 3]")
 @click.option("--profile", metavar="NAME_OR_FILE", help=f"See `sweetspot profiles`.  [default: {DEFAULT_PROFILE}]")
 @click.option("--tokenizer", metavar="ID_OR_FOLDER", help="[default: that of the model which the engine names]")
-@click.option("--max-input-tokens", type=click.IntRange(1), metavar="N", help="Truncate chats to this many tokens.")
-@click.option("--max-joules", type=_POSITIVE, metavar="J", help="Truncate chats and cap answers to this much energy.")
-@click.option("--max-joules-per-token", type=_POSITIVE, metavar="J", help="The same, for joules per output token.")
+@truncation_options
 @click.option(
     "--plan-concurrency",
     type=click.FloatRange(1),
     metavar="B",
     help="The load at which limits are priced.  [default: the profile's full load]",
-)
-@click.option(
-    "--strategy",
-    type=click.Choice(["turns", "extract"]),
-    help="`extract` also shortens a huge message to the passages that bear on the question.  [default: turns]",
 )
 @click.option("--video-model", metavar="NAME", help="Price and prune video parts as for this video model.")
 @click.option(

@@ -9,6 +9,11 @@ _VOCABULARY = (
 )
 WORDS = _VOCABULARY.split()
 SYSTEM = {"role": "system", "content": "You are a careful assistant."}
+WITH_CALLS = """{% for m in messages %}<|im_start|>{{ m.role }}
+{{ m.content }}{% for call in m.tool_calls or [] %}<call>{{ call.function | tojson }}</call>{% endfor %}<|im_end|>
+{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
+"""SmolLM2's template, but with tool calls."""
 
 
 def words(count, seed):
@@ -61,3 +66,34 @@ def step(number, size, *more):
     result = {"type": "tool_result", "tool_use_id": f"t{number}", "content": [text(words(size, number))]}
     thought = {"type": "thinking", "thinking": "Look.", "signature": "s" * 300}
     return [{"role": "assistant", "content": [thought, call]}, {"role": "user", "content": [result, *more]}]
+
+
+TASK = {"role": "user", "content": "TASK: rename the billing module."}
+GO_ON = {"role": "user", "content": "Go on."}
+ROUTES = ("/chat/completions", "/responses", "/messages")
+
+
+def exchange(route, number, result):
+    """One call and its result, as that route states them."""
+    name, arguments = f"call{number}x", {"path": f"src/file{number}.py"}
+    if route == "/responses":
+        call = {"type": "function_call", "call_id": name, "name": "read", "arguments": json.dumps(arguments)}
+        return [call, {"type": "function_call_output", "call_id": name, "output": result}]
+    if route == "/messages":
+        return [
+            {"role": "assistant", "content": [{"type": "tool_use", "id": name, "name": "read", "input": arguments}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": name, "content": result}]},
+        ]
+    call = {"id": name, "type": "function", "function": {"name": "read", "arguments": json.dumps(arguments)}}
+    return [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": name, "content": result}]
+
+
+def agent(steps, route=ROUTES[0], tokens=(200, 900), then=()):
+    """The body of an agent's request after that many exchanges."""
+    results = [f"RESULT{n}x {words(random.Random(n).randint(*tokens), n)}" for n in range(steps)]
+    messages = [TASK, *(message for n, result in enumerate(results) for message in exchange(route, n, result)), *then]
+    if route == "/responses":
+        return {"instructions": SYSTEM["content"], "input": messages, "max_output_tokens": 256}
+    if route == "/messages":
+        return {"system": SYSTEM["content"], "messages": messages, "max_tokens": 256}
+    return {"messages": [SYSTEM, *messages], "max_tokens": 256}

@@ -1,6 +1,6 @@
 """Properties of the limits and of the cut."""
 
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 import pytest
 from hypothesis import given
@@ -23,7 +23,10 @@ limits = st.builds(
 
 
 @st.composite
-def chats(draw):
+def chats(draw, masking=False):
+    def result(tokens, call):
+        return Message("tool", tokens, answers=call, maskable_tokens=max(0, tokens - 20) * masking)
+
     messages = [Message("system", draw(sizes))] * draw(st.integers(0, 1))
     for turn in range(draw(st.integers(1, 8))):
         messages += [Message("developer", 20)] * draw(st.integers(0, 1)) + [Message("user", draw(sizes))]
@@ -33,7 +36,7 @@ def chats(draw):
             messages += [Message("user", 10)] * (
                 draw(st.integers(0, 9)) == 9
             )  # the user speaks before the results come
-            messages += [Message("tool", draw(sizes), answers=call) for call in calls]
+            messages += [result(draw(sizes), call) for call in calls]
         messages.append(Message("assistant", draw(sizes)))
     return messages[:-1]
 
@@ -42,9 +45,41 @@ def size(messages, kept):
     return sum(messages[i].tokens for i in kept)
 
 
+def sent(messages, selection):
+    """Each message's index and size."""
+    masked = range(selection.window.opening.stop, selection.window.masked)
+    return [(i, messages[i].tokens - messages[i].maskable_tokens * (i in masked)) for i in selection.kept]
+
+
+openings = st.none() | st.integers(0, 4)
+
+
+@given(chats(masking=True) | chats(), st.integers(50, 6000), openings)
+def test_an_agent_keeps_its_opening_and_its_newest_results_and_loses_the_oldest_work_first(messages, limit, first):
+    selection = select(messages, 0, Gate(Limits(limit), FULL_LOAD), keep_first=first)
+    kept, spoken = selection.kept, [i for i, m in enumerate(messages) if m.role not in ("system", "developer")]
+    assert set(spoken[: any(m.calls for m in messages) if first is None else first]) <= set(kept)
+    assert max(i for i, m in enumerate(messages) if m.role == "user") in kept
+    assert {call for i in kept for call in messages[i].calls} == {messages[i].answers for i in kept} - {None}
+    replies = [i for i in spoken if messages[i].role == "assistant"]
+    assert selection.window.masked <= max(replies, default=0)
+    later = [i for i in replies if i >= selection.window.opening.stop]
+    assert sorted(later, key=kept.__contains__) == later
+    least = select(messages, 0, Gate(Limits(1), FULL_LOAD), keep_first=first)
+    assert sum(n for _, n in sent(messages, selection)) <= max(limit, sum(n for _, n in sent(messages, least)))
+
+
+@given(chats(masking=True), st.integers(50, 6000))
+def test_nothing_is_dropped_while_masking_is_enough(messages, limit):
+    ends = [i for i, m in enumerate(messages) if m.role == "assistant"] + [len(messages)]
+    masked = [size(messages, range(b)) - sum(m.maskable_tokens for m in messages[:a]) for a, b in pairwise([0, *ends])]
+    if max(masked) <= limit:
+        assert len(select(messages, 0, Gate(Limits(limit), FULL_LOAD)).kept) == len(messages)
+
+
 @given(chats(), limits, st.booleans())
 def test_the_result_is_always_a_valid_chat(messages, limit, prefix_cache):
-    kept, cached_share = select(messages, 0, Gate(limit, FULL_LOAD), prefix_cache=prefix_cache)
+    kept, cached_share, *_ = select(messages, 0, Gate(limit, FULL_LOAD), prefix_cache=prefix_cache)
     after = [messages[i] for i in kept]
     assert kept == sorted(set(kept))
     assert {i for i, m in enumerate(messages) if m.role in ("system", "developer")} <= set(kept)
@@ -64,16 +99,17 @@ def test_a_chat_that_fits_is_whole_and_one_that_can_fit_does(messages, limit):
     assert size(messages, kept) <= max(limit, size(messages, least))
 
 
-@given(chats(), limits)
-def test_the_expected_cache_hit_is_what_the_previous_request_sent(messages, limit):
+@given(chats(masking=True) | chats(), limits, openings)
+def test_the_expected_cache_hit_is_what_the_previous_request_sent(messages, limit, first):
     gate = Gate(limit, FULL_LOAD)
     ends = [i for i, m in enumerate(messages) if m.role == "assistant"] + [len(messages)]
-    for before, after in pairwise(select(messages[:end], 0, gate) for end in ends):
-        shared = [a for a, b in zip(before.kept, after.kept, strict=False) if a == b]
-        expected = after.cached_share * size(messages, after.kept)
-        assert expected <= size(messages, shared) + 1e-6
-        if shared == before.kept:
-            assert expected == pytest.approx(size(messages, shared))
+    for earlier, later in pairwise(select(messages[:end], 0, gate, keep_first=first) for end in ends):
+        before, after = sent(messages, earlier), sent(messages, later)
+        shared = [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(before, after, strict=False))]
+        expected, shared_tokens = later.cached_share * sum(n for _, n in after), sum(n for _, n in shared)
+        assert expected <= shared_tokens + 1e-6
+        if shared == before and earlier.window[:3] == later.window[:3]:
+            assert expected == pytest.approx(shared_tokens)
 
 
 def test_a_user_who_speaks_before_a_result_does_not_pin_the_whole_turn():

@@ -64,7 +64,7 @@ def test_system_developer_question_and_tool_pairs_survive(limited, engine):
     messages = [SYSTEM, user(50, 0), *tool_exchange(300, 0, calls=2), assistant(50, 0), developer]
     messages += [user(50, 1), *tool_exchange(100, 1, calls=3)]
     limited(max_input_tokens=1000).chat(messages)
-    assert engine.seen[0].body["messages"] == [SYSTEM, *messages[6:]]
+    assert engine.seen[0].body["messages"] == [*messages[:2], *messages[5:]]
 
 
 def test_a_long_agent_turn_loses_its_oldest_tool_exchanges(limited, engine):
@@ -88,7 +88,8 @@ BULK = words(1500, 0)
 )
 def test_everything_in_a_prompt_counts(limited, engine, first_turn, fields):
     limited(max_input_tokens=1000).chat([*first_turn, assistant(5, 0), *HELLO], **fields)
-    assert engine.seen[0].body["messages"] == HELLO
+    task = first_turn[:1] if "tool_calls" in first_turn[-1] else []
+    assert engine.seen[0].body["messages"] == [*task, *HELLO]
 
 
 def test_a_header_tightens_a_limit_and_cannot_loosen_it(limited):
@@ -179,8 +180,8 @@ def test_responses_are_truncated_like_chats(limited, engine):
     old = [user(20, 0), call, {"type": "function_call_output", "call_id": "c", "output": BULK}, assistant(20, 0)]
     new = [{"role": "user", "content": [{"type": "input_text", "text": "And now?"}]}]
     reply = limited(max_input_tokens=500).post("/v1/responses", {"instructions": "Be brief.", "input": old + new})
-    assert engine.seen[0].body == {"instructions": "Be brief.", "input": new}
-    assert reply.energy["truncation"]["messages_dropped"] == 4
+    assert engine.seen[0].body == {"instructions": "Be brief.", "input": [old[0], old[3], *new]}
+    assert reply.energy["truncation"]["messages_dropped"] == 2
 
 
 def test_a_quote_gives_the_joules_and_the_cut_and_runs_nothing(limited, engine):

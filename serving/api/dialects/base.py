@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 
 from serving.api.dialects.fields import NOT_IN_THE_PROMPT
 from serving.api.events import EventStream, generated_texts, parse_json
-from serving.api.prompts import OTHER_FIELDS, Chat, Counted, Json, Prompt, holding_text
+from serving.api.prompts import OTHER_FIELDS, Chat, Counted, Edit, Json, Prompt, holding_text
 from serving.errors import ApiError, invalid
 from serving.policy.limits import UNBOUNDED
 from serving.policy.pricing import Pricing, Usage
@@ -32,6 +32,9 @@ class Dialect(ABC):
     takes_video = False
     smallest: Mapping[str, Any]
     """The fields of the least request that makes an engine work."""
+    shaping_fields: tuple[str, ...] = ()
+    """Switches beside the `read_fields` that change how an engine renders the prompt."""
+    no_tool_choice: Any = "none"
 
     @abstractmethod
     def read(self, body: Json) -> Chat | list[Prompt]:
@@ -65,10 +68,16 @@ class Dialect(ABC):
         """Whether a body that came without its route, for a quote, is of this dialect."""
         return self.prompt_field in body
 
-    def write(self, body: Json, kept: list[int], shortened: dict[int, Any]) -> Json:
-        """The fields to change so as to keep only these messages of a chat, some with new content."""
-        messages = body["messages"]
-        return {"messages": [{**messages[i], "content": shortened[i]} if i in shortened else messages[i] for i in kept]}
+    def write(self, body: Json, edit: Edit) -> Json:
+        """The fields to change so as to edit the chat that `read` gave."""
+        return {"messages": edit.applied(body["messages"])}
+
+    def aside(self, body: Json, edit: Edit, cap: int) -> Json:
+        """A request for plain text about the edited chat. It keeps what shapes the prompt, to hit the prefix cache."""
+        names = ("model", "cache_salt", "prompt_cache_key", *self.read_fields, *self.shaping_fields)
+        fields = {name: body[name] for name in names if name in body and name != "add_generation_prompt"}
+        no_calls = {"tool_choice": self.no_tool_choice} if body.get("tools") else {}
+        return fields | no_calls | self.write(body, edit) | {self.cap_fields[0]: cap, "temperature": 0}
 
     def authorizations(self, headers: dict[bytes, bytes]) -> list[str]:
         """The credentials to try, each as an Authorization header states them."""
@@ -137,6 +146,14 @@ class Dialect(ABC):
         if isinstance(body.get("min_tokens"), int) and body["min_tokens"] > cap:
             changes["min_tokens"] = cap
         return changes
+
+    def thinking_bounded(self, body: Json, tokens: int, *, offer: bool) -> Json:
+        """The fields to change so that the model thinks for at most `tokens`.
+
+        A budget that the client gave is lowered. Only with `offer` is one added, since an engine may refuse it.
+        """
+        given = body.get("thinking_token_budget")
+        return {"thinking_token_budget": tokens} if (given > tokens if is_count(given) else offer) else {}
 
 
 def is_count(value: Any) -> TypeGuard[int]:

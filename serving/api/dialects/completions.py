@@ -13,6 +13,10 @@ class Completions(Chunked):
         prompts = bare_prompts(body.get("prompt"), "prompt")
         return [(prompt, {"suffix": body["suffix"]}) for prompt in prompts] if body.get("suffix") else prompts
 
+    def thinking_bounded(self, body: Json, tokens: int, *, offer: bool) -> Json:
+        """A bare prompt's text is not taken apart, so only its client knows whether it holds any thinking."""
+        return super().thinking_bounded(body, tokens, offer=False)
+
     def capped(self, body: Json, cap: int) -> Json:
         # On this route vLLM reads `max_tokens` alone.
         return super().capped(body, cap) | ({"max_tokens": cap} if body.get("max_tokens") is None else {})

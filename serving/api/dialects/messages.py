@@ -1,11 +1,11 @@
 """Anthropic's `/v1/messages`. It is read as the chat that vLLM makes of it, and sent on as it came."""
 
-from collections import defaultdict
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from serving.api.dialects.base import TEMPLATE_FIELDS, Dialect, chat_of, is_count
 from serving.api.events import EventStream, energy_comment, parse_event, write_named
-from serving.api.prompts import Chat, Json, holding_text
+from serving.api.prompts import Chat, Edit, Json, holding_text
 from serving.errors import ApiError
 from serving.policy.pricing import Pricing, Usage
 
@@ -74,6 +74,8 @@ class Messages(Dialect):
     path, prompt_field, read_fields = "/messages", "messages", ("system", *TEMPLATE_FIELDS)
     smallest = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
     cap_fields = ("max_tokens", "n_predict")
+    shaping_fields = ("thinking",)
+    no_tool_choice = {"type": "none"}
 
     def read(self, body: Json) -> Chat:
         options = chat_of(body.get("messages"), body).options
@@ -81,14 +83,15 @@ class Messages(Dialect):
             options["tools"] = [_as_chat_tool(tool) for tool in options["tools"]]
         return Chat([piece.message for piece in _pieces(body)], options)
 
-    def write(self, body: Json, kept: list[int], shortened: dict[int, Any]) -> Json:
-        pieces = _pieces(body)
-        contents: defaultdict[int, dict[int | None, Any]] = defaultdict(dict)
-        for index in kept:
-            _, source, result = pieces[index]
-            if source is not None:
-                contents[source][result] = shortened.get(index)
-        return {"messages": [_rewritten(body["messages"][source], new) for source, new in contents.items()]}
+    def write(self, body: Json, edit: Edit) -> Json:
+        pieces, messages = _pieces(body), list[Json]()
+        for source, group in groupby(edit.order, lambda each: pieces[each].source if isinstance(each, int) else each):
+            if isinstance(source, dict):
+                messages.append(source)
+            elif source is not None:
+                kept = {pieces[index].result: edit.contents.get(index) for index in group if isinstance(index, int)}
+                messages.append(_rewritten(body["messages"][source], kept))
+        return {"messages": messages}
 
     def recognises(self, body: Json) -> bool:
         messages = body["messages"] if isinstance(body.get("messages"), list) else []
@@ -115,13 +118,14 @@ class Messages(Dialect):
         # vLLM writes zeros when it has no counts.
         return Usage(input_tokens, usage["output_tokens"], read if is_count(read) else None) if input_tokens else None
 
-    def capped(self, body: Json, cap: int) -> Json:
-        """A budget for thinking must stay below the cap."""
-        changes, thinking = super().capped(body, cap), body.get("thinking")
-        if changes and isinstance(thinking, dict) and is_count(n := thinking.get("budget_tokens")) and n >= cap:
-            room = cap > _LEAST_THINKING_TOKENS
-            changes["thinking"] = thinking | {"budget_tokens": cap - 1} if room else {"type": "disabled"}
-        return changes
+    def thinking_bounded(self, body: Json, tokens: int, *, offer: bool) -> Json:
+        """This API has a smallest budget. Below it, thinking is turned off."""
+        thinking = body["thinking"] if isinstance(body.get("thinking"), dict) else {}
+        given, off = thinking.get("budget_tokens"), thinking.get("type") not in (None, "enabled", "adaptive")
+        if off or not (given > tokens if is_count(given) else offer):
+            return {}
+        bounded = thinking | {"type": "enabled", "budget_tokens": tokens}
+        return {"thinking": bounded if tokens >= _LEAST_THINKING_TOKENS else {"type": "disabled"}}
 
 
 def _error(error: ApiError) -> Json:

@@ -4,7 +4,7 @@ from typing import Any
 
 from serving.api.dialects.base import TEMPLATE_FIELDS, Dialect, as_chat_tool, template_options
 from serving.api.events import EventStream, energy_comment, parse_event, payload_of, write_named
-from serving.api.prompts import Chat, Json, holding_text
+from serving.api.prompts import Chat, Edit, Json, holding_text
 from serving.errors import ApiError, invalid
 from serving.policy.pricing import Pricing
 
@@ -59,6 +59,7 @@ class Responses(Dialect):
     path, prompt_field, read_fields = "/responses", "input", ("instructions", *TEMPLATE_FIELDS)
     smallest = {"input": "Hi", "max_output_tokens": 1, "store": False}
     cap_fields = ("max_output_tokens", "n_predict")
+    shaping_fields = ("reasoning", "previous_response_id")
 
     def unpriced(self, body: Json) -> str | None:
         return "A background response cannot be priced" if body.get("background") else None
@@ -84,17 +85,21 @@ class Responses(Dialect):
             options["tools"] = [as_chat_tool(tool) for tool in options["tools"]]
         return Chat(instructions + [_as_message(item) for item in items], options)
 
-    def write(self, body: Json, kept: list[int], shortened: dict[int, Any]) -> Json:
+    def write(self, body: Json, edit: Edit) -> Json:
         items, first = body["input"], bool(body.get("instructions"))
         if isinstance(items, str):
-            return {"input": shortened.get(first, items)}
+            return {"input": edit.contents.get(first, items)}
 
         def item_at(index: int) -> Any:
             item = items[index - first]
             field = "output" if "output" in item else "content"
-            return {**item, field: shortened[index]} if index in shortened else item
+            return {**item, field: edit.contents[index]} if index in edit.contents else item
 
-        return {"input": [item_at(index) for index in kept if index >= first]}
+        order = [each for each in edit.order if not (first and each == 0)]
+        return {"input": [item_at(each) if isinstance(each, int) else each for each in order]}
+
+    def aside(self, body: Json, edit: Edit, cap: int) -> Json:
+        return super().aside(body, edit, cap) | {"store": False}
 
 
 def _as_message(item: Json) -> Json:
@@ -104,7 +109,8 @@ def _as_message(item: Json) -> Json:
     elif "call_id" in item and "output" in item:
         message, read = {"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}, ("output",)
     elif item.get("type") == "reasoning":
-        message = {"role": "assistant", "content": item.get("content") or item.get("summary")}
+        thought = item.get("content") or item.get("summary")
+        message = {"role": "assistant", "content": ""} | _as_reasoning(thought)
         read = () if item.get("content") else ("summary",)
     else:
         function = {"name": item.get("name", item.get("type")), "arguments": item.get("arguments", item)}
@@ -113,3 +119,9 @@ def _as_message(item: Json) -> Json:
         read = ("name", "arguments") if "arguments" in item else tuple(item)
     rest = holding_text(item, (*_ITEM_FIELDS, *read)) if len(item) > 2 else None
     return message | {"rest of an item": rest} if rest else message
+
+
+def _as_reasoning(parts: Any) -> Json:
+    """Parts that hold more than a text are counted as content, so that nothing in them is missed."""
+    plain = isinstance(parts, list) and all(isinstance(p, dict) and p.keys() == {"type", "text"} for p in parts)
+    return {"reasoning": "\n".join(str(part["text"]) for part in parts)} if plain else {"content": parts}

@@ -6,6 +6,8 @@ from serving.api.dialects import Json
 class Kind:
     completion_tokens: int | None = None
     """Its own cap on a completion that names none."""
+    bounds_thinking = False
+    """Whether it may take a budget for thinking. That can also depend on how it was started."""
     root_paths: tuple[str, ...] = ()
     """The routes that it serves beside `/v1`, not under it."""
     halts: tuple[str, ...] = ()

@@ -5,5 +5,6 @@ from serving.engines.kinds.base import Kind
 
 class Vllm(Kind):
     completion_tokens = 16
+    bounds_thinking = True
     root_paths = ("/tokenize", "/detokenize")
     halts = ("sleeping", "paused")

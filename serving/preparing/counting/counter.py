@@ -54,6 +54,24 @@ class Counter:
     def exact(self) -> bool:
         return self._tokenizer.exact
 
+    @property
+    def alternates(self) -> bool:
+        return self._template is not None and self._template.alternates
+
+    @property
+    def drops_old_reasoning(self) -> bool:
+        return self._template is not None and self._template.drops_old_reasoning
+
+    @property
+    def switches_thinking(self) -> bool:
+        return self._template is not None and self._template.switches_thinking
+
+    def without_markers(self, text: str) -> str:
+        """Without the special tokens by which a template marks roles. An engine would take them for real ones."""
+        for marker in self._tokenizer.separators:
+            text = text.replace(marker, "")
+        return text
+
     def text(self, text: str) -> int:
         key = hash(text)
         tokens = self._recent.get(key)
@@ -108,13 +126,16 @@ class Counter:
         tokens = self._overhead["assistant" if role == "assistant" else "user"] + self.text(text_of(message))
         if len(message) == 2 and type(message.get("content")) is str and role in ("user", "assistant"):
             return tokens
-        if latest or not (self._template and self._template.drops_old_reasoning):
+        if latest or not self.drops_old_reasoning:
             tokens += self._reasoning(message)
         return tokens + self._calls(message) + self._beside_content(message, ())
 
     def _reasoning(self, message: Json) -> int:
-        reasoning = _reasoning_of(message)
-        return self.text(reasoning) if reasoning else 0
+        if not (reasoning := reasoning_of(message)):
+            return 0
+        templates = self._template, self._tool_template
+        never_shown = all(each is not None and not each.knows_reasoning for each in templates)
+        return 0 if never_shown and message["role"] == "assistant" else self.text(reasoning)
 
     def _beside_content(self, message: Json, shown: Container[str]) -> int:
         """Its media, and the fields of it and of its parts that are neither its text, its calls nor its reasoning."""
@@ -209,7 +230,7 @@ def _are_ids(value: Any) -> bool:
     return type(value) is list and set(map(type, value)) == {int}
 
 
-def _reasoning_of(message: Json) -> str:
+def reasoning_of(message: Json) -> str:
     """Engines differ on which field wins, so the longer counts."""
     first, second = message.get("reasoning") or "", message.get("reasoning_content") or ""
     return max(str(first), str(second), key=len)
@@ -242,7 +263,7 @@ def _for_template(message: Json, template: ChatTemplate) -> Json:
     plain = {name: value for name, value in message.items() if value is not None and value != []}
     if isinstance(plain.get("tool_calls"), list):
         plain["tool_calls"] = [_with_parsed_arguments(call) for call in plain["tool_calls"]]
-    if reasoning := _reasoning_of(message):  # vLLM gives the template both names
+    if reasoning := reasoning_of(message):  # vLLM gives the template both names
         plain["reasoning"] = plain["reasoning_content"] = reasoning
     return {**plain, "role": role, "content": text_of(message)}
 

@@ -51,6 +51,14 @@ class ChatTemplate:
         self.drops_old_reasoning = self.shows_reasoning and not self._shows(later)
         self.names = frozenset(re.findall(r"\w+", source))
         """It can show a variable or a message's field only if its name is among these."""
+        self.knows_reasoning = not self.names.isdisjoint(("reasoning", "reasoning_content", "thinking"))
+        self.alternates = self.render([question], {}) is not None and self.render([question, question], {}) is None
+        """Whether it refuses two of a user's messages in a row."""
+        on, off = (
+            self.render([question], {"add_generation_prompt": False, "enable_thinking": n}) for n in (True, False)
+        )
+        self.switches_thinking = "enable_thinking" in self.names and on == off
+        """Whether `enable_thinking` changes only the end of a prompt, and so leaves the prefix cache alone."""
         self.shows_developer = self._shows([{**marked, "role": "developer"}, question])
 
     def render(self, messages: list[Json], options: Mapping[str, Any]) -> str | None:

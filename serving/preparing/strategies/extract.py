@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from serving.api.dialects import Chat, Json
+from serving.api.prompts import Chat, Edit, Json
 from serving.policy.extract import extract, fair_share
 from serving.policy.limits import Gate
 from serving.policy.truncation import PINNED_ROLES, Message
@@ -31,16 +31,14 @@ class Extract(Turns):
     def shorten(self, fitted: Fitted, gate: Gate) -> Fitted:
         tokens = fitted.size.tokens
         over = tokens > self._room and not gate.has_room(tokens, fitted.cached_tokens)
-        if over and (shorter := _shorten(self.chat, fitted.kept, tokens, self._room, self.counter)):
-            return Fitted(fitted.kept, *shorter, cached_tokens=0)
+        if over and (shorter := _shorten(self.chat, fitted.edit, tokens, self._room, self.counter)):
+            return Fitted(*shorter, cached_tokens=0)
         return fitted
 
 
-def _shorten(
-    chat: Chat, kept: list[int], tokens: int, room: float, counter: Counter
-) -> tuple[dict[int, Any], Count] | None:
-    """New content for some of the `kept` messages, which have `tokens`, and their count; None if they cannot fit."""
-    messages = chat.messages
+def _shorten(chat: Chat, edit: Edit, tokens: int, room: float, counter: Counter) -> tuple[Edit, Count] | None:
+    """New content for some of the messages that stay, which have `tokens`, and the count; None if they cannot fit."""
+    messages, kept = chat.messages, edit.kept
     texts = {
         (i, j): text
         for i in kept
@@ -66,12 +64,10 @@ def _shorten(
         }
         if not all(passages.values()):
             return None
-        contents = {i: _content(messages[i], i, passages) for i, _ in passages}
-        count = counter.chat(
-            [{**messages[i], "content": contents[i]} if i in contents else messages[i] for i in kept], chat.options
-        )
+        edit = edit._replace(contents={i: _content(messages[i], i, passages) for i, _ in passages})
+        count = counter.chat(edit.applied(messages), chat.options)
         if count.tokens <= room:
-            return contents, count
+            return edit, count
         text_room -= 2 * (count.tokens - room)
     return None
 

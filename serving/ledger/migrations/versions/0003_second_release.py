@@ -31,6 +31,9 @@ def upgrade() -> None:
     ):
         for name in names:
             op.add_column("sweetspot_requests", Column(name, kind))
+    limits: dict[str, Any] = {"max_input_tokens": BigInteger, "max_joules": Double, "max_joules_per_token": Double}
+    for name, type_ in (limits | {"strategy": Text, "keep_first": BigInteger}).items():
+        op.add_column("sweetspot_keys", Column(name, type_))
     _create("windows", {"upstream": Text, "place": Integer}, model=Text, fields=Text)
     _create("setups", {"model": Text, "since": Double}, fields=Text)
     _create("refusals", {"hour": Integer, "key_id": Integer, "code": Text, "shadow": Boolean}, requests=BigInteger)

@@ -1,0 +1,164 @@
+"""Asking for the summaries that the `summarize` strategy has left room for, and remembering them."""
+
+import asyncio
+import math
+import sys
+import time
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import orjson
+
+from serving.api.answers import said
+from serving.api.dialects import CHAT, Json
+from serving.api.request import Request
+from serving.engines.models import Models
+from serving.errors import ApiError, log
+from serving.pipeline.orders import LIMIT_HEADERS, Order
+from serving.policy.pricing import Pricing
+from serving.preparing.strategies.summarize import Summarize
+
+MOST_BYTES = 32 * 2**20
+_ENTRY_BYTES = 1024  # all but the text
+_RETRY_S = 120
+"""After a failure, a chat goes on without a summary for this long, so that not every turn waits for another."""
+_AT_ONCE = {b"x-sweetspot-deadline-s": b"0", b"x-sweetspot-pace-ms": b"0"}
+
+
+class Summary(NamedTuple):
+    text: str
+    request_id: str
+    energy_joules: float
+
+
+@dataclass(slots=True)
+class _Entry:
+    """Ends with a summary, or with the warning that says why there is none."""
+
+    task: asyncio.Task[Summary | str]
+    text: str | None = None
+    expires_s: float = math.inf
+
+    @property
+    def size_bytes(self) -> int:
+        return _ENTRY_BYTES + sys.getsizeof(self.text)
+
+
+class Summaries:
+    """In memory only. A summary is found by its key, its model and the whole of the chat before the cut."""
+
+    def __init__(self, models: Models, ask: Callable[[Request], Awaitable[Json]]) -> None:
+        self._models, self._ask = models, ask
+        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._bytes = 0
+
+    async def add_to(self, order: Order) -> None:
+        """If the order's plan has room for a summary, put one in it or, failing that, a warning."""
+        plan, dialect = order.plan, order.request.dialect
+        strategy, plan.summarizer = plan.summarizer, None
+        if strategy is None:
+            return
+        digests = await asyncio.to_thread(lambda: strategy.digests)
+        place = _place(order, digests[-1])
+        entry = self._entries.get(place)
+        if first := entry is None or entry.expires_s < time.monotonic():
+            # A task of its own, since the first of those who share it may leave.
+            entry = _Entry(asyncio.create_task(self._write(replace(order), strategy, place)))
+            self._keep(place, entry)
+        assert entry is not None
+        self._entries.move_to_end(place)
+        summary = await asyncio.shield(entry.task)
+        if isinstance(summary, str):
+            plan.warnings.append(summary)
+            return
+        fitted = await asyncio.to_thread(strategy.with_summary, summary.text)
+        if fitted.size.tokens > plan.input_tokens + plan.spare_tokens:  # an odd template could make it so
+            plan.warnings.append("summary_skipped")
+            return
+        assert plan.truncation is not None
+        plan.changes, plan.input_tokens = dialect.write(order.body, fitted.edit), fitted.size.tokens
+        plan.truncation = plan.truncation._replace(tokens_after=fitted.size.tokens)
+        plan.cached_tokens = fitted.cached_tokens
+        saving = strategy.saving_a_turn(fitted.size.tokens)
+        plan.summary = {
+            "request_id": summary.request_id,
+            "tokens": strategy.counter.text(summary.text),
+            "reused": not first,
+            "energy_joules": summary.energy_joules if first else 0.0,
+            "repaid_after_turns": math.ceil(summary.energy_joules / saving) if saving > 0 else None,
+        }
+
+    async def _write(self, order: Order, strategy: Summarize, place: Hashable) -> Summary | str:
+        outcome: Summary | str = "summary_failed"
+        lasts_s = 0.0
+        try:
+            outcome, lasts_s = await self._try(order, strategy)
+        finally:
+            if (entry := self._entries.get(place)) and entry.task is asyncio.current_task():
+                text = outcome.text if isinstance(outcome, Summary) else None
+                self._keep(place, _Entry(entry.task, text, time.monotonic() + lasts_s))
+        return outcome
+
+    async def _try(self, order: Order, strategy: Summarize) -> tuple[Summary | str, float]:
+        """The outcome, and for how many seconds it stands."""
+        settings, digests = strategy.settings, strategy.digests
+        previous = self._known(_place(order, digests[strategy.selection.earlier.start]))
+        older = previous or next(filter(None, (self._known(_place(order, each)) for each in reversed(digests))), None)
+        try:
+            request, joules = await asyncio.to_thread(self._request, order, strategy, previous, older)
+            saving = strategy.saving_a_turn(order.plan.input_tokens + order.plan.spare_tokens)
+            if joules > settings.summary_repay_turns * saving:
+                return "summary_skipped", 0
+            async with asyncio.timeout(settings.summary_timeout_s):
+                answer = await self._ask(request)
+        except (ApiError, TimeoutError) as error:
+            code = error.code if isinstance(error, ApiError) else "too slow"
+            log.warning("A summary for %s failed: %s.", order.model.name, code)
+            return "summary_failed", 0 if isinstance(error, ApiError) and error.status == 429 else _RETRY_S
+        if not (text := await asyncio.to_thread(strategy.cleaned, said(answer, calls=False))):
+            log.warning("A summary for %s failed: the model wrote no text.", order.model.name)
+            return "summary_failed", _RETRY_S
+        return Summary(text, answer["energy"]["request_id"], answer["energy"]["energy_joules"]), math.inf
+
+    def _request(
+        self, order: Order, strategy: Summarize, previous: str | None, older: str | None
+    ) -> tuple[Request, float]:
+        """With its expected joules. The caller's own limits hold for it too."""
+        asked, cap = order.request, strategy.summary_tokens
+        name = strategy.settings.summary_model
+        writer = self._models.find(name) if name else order.model
+        if writer is order.model and name in (None, order.body.get("model"), writer.config.name):
+            edit, usage = strategy.continuation(previous, None if previous else older)
+            dialect, body = asked.dialect, asked.dialect.aside(order.body, edit, cap)
+        else:
+            chat, usage = strategy.transcript(older)
+            dialect, body = CHAT, {"model": name, "messages": chat.messages, "max_tokens": cap, "temperature": 0}
+            body |= {"cache_salt": order.body["cache_salt"]} if "cache_salt" in order.body else {}
+        planner = writer.planner
+        if planner.counter.switches_thinking and isinstance(options := body.get("chat_template_kwargs") or {}, dict):
+            body["chat_template_kwargs"] = options | {"enable_thinking": False}
+        passed = (*LIMIT_HEADERS, b"anthropic-version")
+        headers = {header: value for header, value in asked.headers.items() if header in passed} | _AT_ONCE
+        request = Request(dialect, asked.key, headers, orjson.dumps(body), summarizes=order.plan.conversation)
+        load = planner.settings.plan_concurrency or planner.profile.full_load
+        return request, Pricing(planner.profile.energy, load).of(usage._replace(concurrency=load))
+
+    def _known(self, place: Hashable) -> str | None:
+        return entry.text if (entry := self._entries.get(place)) else None
+
+    def _keep(self, place: Hashable, entry: _Entry) -> None:
+        if replaced := self._entries.pop(place, None):
+            self._bytes -= replaced.size_bytes
+        self._entries[place] = entry
+        self._bytes += entry.size_bytes
+        while self._bytes > MOST_BYTES:
+            self._bytes -= self._entries.popitem(last=False)[1].size_bytes
+
+
+def _place(order: Order, digest: bytes) -> Hashable:
+    """Those who share a key can still set themselves apart, as they can in the engine's prefix cache."""
+    key, body = order.request.key, order.body
+    apart = [body.get(name) for name in ("model", "cache_salt", "previous_response_id")]
+    return key and key.id, order.model.name, hash(orjson.dumps(apart)), digest

@@ -1,0 +1,41 @@
+"""Keeping a reasoning model from spending the whole of the gateway's output cap on thought.
+
+vLLM refuses a budget for thinking unless it has a reasoning parser, and no route says whether it has. So the budget is
+offered, and a refused request is sent again without it. vLLM refuses before it does any work: with a 400, with an error
+inside a stream, or by breaking off a Responses stream that has just begun.
+"""
+
+import time
+
+import aiohttp
+
+from serving.api.events import texts_in
+from serving.engines.replica import Replica
+
+REFUSAL = b"thinking_token_budget"
+_HEAD_BYTES = 2**20  # a Responses stream begins by repeating the request's tools and instructions
+_OFFER_AGAIN_S = 600  # the engine may have been started anew
+
+
+def may_bound(replica: Replica) -> bool:
+    return replica.kind.bounds_thinking and time.monotonic() > replica.thinking_refused_s + _OFFER_AGAIN_S
+
+
+def thinking_tokens(cap: int, answer_tokens: int) -> int:
+    """The answer gets `answer_tokens`, but at least a quarter of the cap and at most half."""
+    return cap - max(cap // 4, min(answer_tokens, (cap + 1) // 2))
+
+
+async def head_unless_refused(response: aiohttp.ClientResponse) -> bytes | None:
+    """What a stream sent up to its first token; None if the engine refused the budget for thinking."""
+    head = b""
+    try:
+        while len(head) < _HEAD_BYTES and (data := await response.content.readany()):
+            head += data
+            if any(texts_in(head)):
+                return head
+    except aiohttp.ClientPayloadError:
+        if head and b"response.created" not in head:
+            raise
+        return None
+    return None if b'"error"' in head and REFUSAL in head else head

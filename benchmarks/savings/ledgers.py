@@ -6,7 +6,7 @@ from dataclasses import asdict, astuple
 
 from serving.ledger.database import opened
 from serving.ledger.records import Amendment, Batch, MeterHour, Row, request_id
-from serving.ledger.reports import Factors, Scope
+from serving.ledger.scope import Factors, Scope
 from serving.ledger.setups import Setup
 from serving.ledger.store import Store
 from serving.savings import savings

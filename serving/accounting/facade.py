@@ -143,7 +143,7 @@ class Accounting:
         from sqlalchemy.exc import SQLAlchemyError
 
         from serving.ledger.database import describe
-        from serving.ledger.reports import Factors
+        from serving.ledger.scope import Factors
         from serving.ledger.views import Views
 
         factors = Factors(self.settings.pue, self.settings.grid_gco2e_per_kwh, self.settings.price_per_kwh)

@@ -10,8 +10,10 @@ from sqlalchemy import Connection, func, select
 
 from serving.ledger.keys import list_keys
 from serving.ledger.records import TIMELINE_STEP_S, Stored, id_prefix
-from serving.ledger.reports import DIMENSIONS, Factors, Scope, find_request, key_id_of, report
+from serving.ledger.reports import DIMENSIONS, report
 from serving.ledger.schema import requests, responses, timeline
+from serving.ledger.scope import Factors, Scope, key_id_of
+from serving.ledger.single import find_request
 
 _POINTS = 180
 _RECENT_REQUESTS = 400

@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 
 from serving.config import SchedulingSettings
 from serving.ledger.lessons import windows_of
-from serving.ledger.reports import BOUNDARY, Factors, Scope
+from serving.ledger.scope import BOUNDARY, Factors, Scope
 from serving.savings.matching import Matched, match
 from serving.savings.replays import FEATURES, Scene, divide
 from serving.savings.suggestions import Search, Traffic, suggest

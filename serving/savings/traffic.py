@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from sqlalchemy import Connection, Row, func, select
+from sqlalchemy import Connection, func, select
 
-from serving.ledger.reports import Scope
 from serving.ledger.schema import meters, requests, usage
+from serving.ledger.scope import Scope
 from serving.ledger.setups import Setup, read_setups
 from sweetspot import InputError, load_profile
 
@@ -67,7 +67,7 @@ class Stint:
         """How long its replicas were on: while they were metered, or else from its first request to its last."""
         return max(self.metered_s, len(self.upstreams) * (self.last_at - self.first_at))
 
-    def add(self, row: Row[Any], stride: int) -> None:
+    def add(self, row: Any, stride: int) -> None:
         _, upstream, _, at, duration_s, joules, metered_joules, before, after, saved, shadow, warning, *copied = row
         replica = self.upstreams.setdefault(upstream, len(self.upstreams))
         replayable = before is not None and not shadow and row.cached_before is not None

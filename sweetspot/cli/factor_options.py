@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from serving.config import AccountingSettings, load_config
-from serving.ledger.reports import Factors
+from serving.ledger.scope import Factors
 from sweetspot.cli.options import Command, combined
 from sweetspot.errors import InputError
 

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from serving.ledger.database import opened
-from serving.ledger.reports import Factors, Scope
+from serving.ledger.scope import Factors, Scope
 from serving.savings import WARNINGS, savings
 from sweetspot.cli.factor_options import ledger_and_factors
 from sweetspot.cli.options import Number

@@ -7,6 +7,8 @@ from serving.ledger import keys, reports
 from serving.ledger.budgets import Budget
 from serving.ledger.database import opened
 from serving.ledger.records import KEY_CACHE_S, Batch, Row, request_id
+from serving.ledger.scope import Factors, Scope
+from serving.ledger.single import each_request
 from serving.ledger.store import Store
 
 
@@ -31,12 +33,12 @@ def add_key(ledger, name="alice", joules=None, period="total", *, wait=False, **
 
 def totals(ledger, *groupings):
     with opened(ledger) as database, database.reading() as connection:
-        return reports.report(connection, reports.Scope(), reports.Factors(), groupings, time.time())
+        return reports.report(connection, Scope(), Factors(), groupings, time.time())
 
 
 def rows(ledger):
     with opened(ledger) as database, database.reading() as connection:
-        return list(reports.each_request(connection, reports.Scope()))
+        return list(each_request(connection, Scope()))
 
 
 def balance(ledger, name="alice"):

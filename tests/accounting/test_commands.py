@@ -5,9 +5,11 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from random import Random
 
 import pytest
 
+from serving.ledger.cells import SUMS
 from serving.ledger.records import Amendment
 from sweetspot.cli import main
 from tests.accounting.books import add_key, balance, commit, row
@@ -176,3 +178,54 @@ def test_the_list_of_keys_marks_spending_for_which_the_profile_may_not_fit(run, 
     assert [key["warnings"] for key in listing] == [[], ["profile_mismatch"]]
     daily, forever, _, note = run("keys", "list", "--ledger", ledger).splitlines()[-4:]
     assert ("*" in daily, "*" in forever, "profile_mismatch" in note) == (False, True, True)
+
+
+def test_idle_is_in_the_headline_and_has_its_own_lines(run, filled):
+    report = run("report", "--ledger", filled, "--price-per-kwh", "3.6", "--json")
+    assert (report["total"]["energy_joules"], report["total"]["cost"]) == pytest.approx((4.1e6, 4.1))
+    assert "4.10 at 3.6 a kWh, with idle" in run("report", "--ledger", filled, "--price-per-kwh", "3.6")
+    for by in ("team", "month", "upstream,day"):
+        lines = list(csv.DictReader(io.StringIO(run("report", "--ledger", filled, "--by", by, "--csv"))))
+        assert sum(float(line["energy_joules"]) for line in lines) == 4.1e6
+        assert [float(line["energy_joules"]) for line in lines if line["kind"] == "idle"] == [5e5]
+
+
+def test_idle_is_shared_among_those_who_used_that_meters_gpus(run, ledger, database):
+    for name in ("a", "b", "c"):
+        add_key(ledger, name, team=f"team {name}")
+    used = [row(30, DAY, key_id=1), row(10, DAY + 86400, key_id=2), row(500, DAY, key_id=3, upstream="other")]
+    idle = {(DAY // 3600 + hours, "u"): (60, 0, joules, joules, 0) for hours, joules in ((0, 100), (72, 300), (900, 7))}
+    commit(database, rows=used, amendments=[Amendment(each, each.corrected_joules) for each in used], meters=idle)
+    report = run("report", "--ledger", ledger, "--share-idle", "--json")
+    assert {g["team"]: g["energy_joules"] for g in report["idle_by_team"]} == {"team a": 300, "team b": 100, None: 7}
+    one = run("report", "--ledger", ledger, "--share-idle", "--team", "team b", "--json")
+    assert (one["requests"], one["idle_joules"], one["total"]["energy_joules"]) == (1, 100, 110)
+    assert "no key of the team" in run("report", "--ledger", ledger, "--team", "z", status=2)
+
+
+def test_totals_by_upstream_are_those_of_the_hourly_totals(run, ledger, database):
+    random, rows = Random(0), []
+    for _ in range(200):
+        choices = {"upstream": "uvw", "model": "mn", "concurrency": [1.0, 2.0, None], "shadow": [False, True]}
+        choices |= {"saved_joules": [None, -3.0, 8.0], "reserved_joules": [None, 5.0, 50.0]}
+        choices["profile_warning"] = [None, "profile_mismatch", "profile_unverified"]
+        fields = {name: random.choice(options) for name, options in choices.items()}
+        rows.append(row(random.uniform(1, 20), DAY + random.uniform(0, 40 * 86400), **fields))
+    amendments = [
+        Amendment(each, each.profile_joules * (2 if each.upstream == "u" else 1))
+        for each in rows[::2]
+        if each.concurrency
+    ]
+    commit(database, rows=rows, amendments=amendments)
+    by_month, split = (run("report", "--ledger", ledger, "--by", by, "--json") for by in ("month", "month,upstream"))
+    assert [group["month"] for group in by_month["by_month"]] == ["2024-10", "2024-11"]
+    for name in SUMS:
+        assert sum(group[name] for group in split["by_month_upstream"]) == pytest.approx(by_month[name]), name
+    assert {each["upstream"]: each["against_profile"] for each in split["drift"]} == {"u": 1, "v": 0, "w": 0}
+
+
+def test_a_config_gives_the_ledger_and_its_factors(run, filled, tmp_path):
+    settings = {"accounting": {"ledger": filled, "pue": 2, "price_per_kwh": 1}, "models": [{"upstreams": ["http://e"]}]}
+    (config := tmp_path / "gateway.json").write_text(json.dumps(settings))
+    assert run("report", "--config", str(config), "--json")["cost"] == 2
+    assert run("report", "--config", str(config), "--pue", "1.5", "--json")["cost"] == 1.5

@@ -258,3 +258,17 @@ def test_every_figure_says_when_the_profile_is_for_another_system(ledger, engine
     assert (usage["warnings"], usage["profile_mismatch_requests"]) == (["profile_mismatch"], 1)
     assert {group["model"]: group["warnings"] for group in usage["by_model"]} == {"m": [], "odd": ["profile_mismatch"]}
     assert 'profile_mismatch_requests_total{key="",model="odd",team=""} 1.0' in gateway.call("/metrics")[2]
+
+
+def test_refusals_are_recorded_by_key_and_so_are_those_of_shadow_mode(ledger, engines, gateways):
+    poor, wordy = add_key(ledger, "poor", joules=0), add_key(ledger, "wordy")
+    limits = {"max_input_tokens": 50}
+    models = model(engines(), truncation=limits), model(engines(), "tried", truncation=limits | {"shadow": True})
+    gateway = gateways(*models, ledger=ledger)
+    statuses = [gateway.ask(poor, words=1)[0], gateway.ask(poor, words=1)[0], gateway.ask(wordy, words=99)[0]]
+    assert [*statuses, gateway.ask(wordy, words=99, model="tried")[0]] == [429, 429, 400, 200]
+    assert {(each["key"], each["code"], each["shadow"]): each["requests"] for each in totals(ledger)["refusals"]} == {
+        ("poor", "energy_budget_exceeded", False): 2,
+        ("wordy", "context_length_exceeded", False): 1,
+        ("wordy", "context_length_exceeded", True): 1,
+    }

@@ -1,0 +1,95 @@
+"""The conditions of a report: which requests it covers, and what turns their joules into cost and carbon."""
+
+import math
+from dataclasses import asdict, dataclass
+from datetime import date
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, select, true
+
+from serving.ledger.schema import keys
+from sweetspot.errors import InputError
+
+BOUNDARY = "GPU only: CPUs, host memory, storage, network and embodied emissions are not counted"
+EPOCH = date(1970, 1, 1)
+
+_JOULES_PER_KWH = 3.6e6
+
+
+@dataclass(frozen=True)
+class Factors:
+    """From GPU energy to cost and carbon. Neither has a default, since both depend on where the GPUs are."""
+
+    pue: float = 1.0
+    grid_gco2e_per_kwh: float | None = None
+    price_per_kwh: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            least = 1 if name == "pue" else 0
+            if value is not None and not least <= value <= 1e9:
+                raise InputError(f"--{name.replace('_', '-')} is {value:g}; give a number from {least} to 1e9")
+
+    def footprint(self, joules: float) -> dict[str, float | None]:
+        kwh = joules / _JOULES_PER_KWH
+        grid, price = self.grid_gco2e_per_kwh, self.price_per_kwh
+        return {
+            "energy_joules": joules,
+            "energy_kwh": kwh,
+            "cost": None if price is None else kwh * self.pue * price,
+            "co2e_grams": None if grid is None else kwh * self.pue * grid,
+        }
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Which requests: those admitted from `since` to before `until` (whole hours), of one key, one team or all."""
+
+    since: float = 0.0
+    until: float = math.inf
+    key_id: int | None = None
+    team: str | None = None
+
+    @classmethod
+    def of_days(
+        cls, first: str | None, last: str | None, key_id: int | None = None, team: str | None = None
+    ) -> "Scope":
+        """From the first day to the last, both included, in UTC."""
+        since = 0.0 if first is None else _midnight("since", first)
+        until = math.inf if last is None else _midnight("until", last) + 86400
+        if first is not None and since >= until:
+            raise InputError(f"since is {first}, which is after until ({last}); swap them")
+        return cls(since, until, key_id, team)
+
+    @property
+    def is_everyone(self) -> bool:
+        return self.key_id is None and self.team is None
+
+    def within(self, column: ColumnElement[Any], unit_s: int) -> ColumnElement[bool]:
+        """A condition on a column that counts seconds, hours or days."""
+        after = column >= int(self.since // unit_s)
+        return after if self.until == math.inf else after & (column < math.ceil(self.until / unit_s))
+
+    def owns(self, key_id: ColumnElement[Any]) -> ColumnElement[bool]:
+        in_team = true() if self.team is None else key_id.in_(select(keys.c.id).where(keys.c.team == self.team))
+        return in_team if self.key_id is None else in_team & (key_id == self.key_id)
+
+
+def key_id_of(connection: Connection, name: str) -> int:
+    key_id: int | None = connection.scalar(select(keys.c.id).where(keys.c.name == name)) if name.isprintable() else None
+    if key_id is None:
+        raise InputError(f"the ledger has no key named {name!r}; `sweetspot keys list` shows the names")
+    return key_id
+
+
+def known_team(connection: Connection, team: str) -> str:
+    if not team.isprintable() or connection.scalar(select(keys.c.id).where(keys.c.team == team).limit(1)) is None:
+        raise InputError(f"the ledger has no key of the team {team!r}; `sweetspot keys list` shows the teams")
+    return team
+
+
+def _midnight(name: str, day: str) -> float:
+    try:
+        return (date.fromisoformat(day) - EPOCH).days * 86400.0
+    except ValueError:
+        raise InputError(f"{name} is {day!r}; give a day as YYYY-MM-DD") from None

@@ -1,0 +1,48 @@
+"""Single requests, as reports and the gateway's routes show them."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import Connection, RowMapping, Select, select
+
+from serving.ledger.schema import keys, requests
+from serving.ledger.scope import Scope
+
+REQUEST_FIELDS = (
+    *("id", "started_at", "duration_s", "key", "team", "model", "upstream", "profile", "outcome"),
+    *("input_tokens", "cached_tokens", "output_tokens", "concurrency", "energy_joules", "method"),
+    *("profile_joules", "corrected_joules", "metered_joules", "reserved_joules", "excess_joules"),
+    *("tokens_before", "tokens_after", "saved_joules", "shadow", "warnings", "pace_ms", "held_s"),
+)
+
+
+def find_request(connection: Connection, request_id: str, key_id: int | None) -> dict[str, Any] | None:
+    row = connection.execute(_select(Scope(key_id=key_id)).where(requests.c.id == request_id)).mappings().first()
+    return None if row is None else _request(row)
+
+
+def each_request(connection: Connection, scope: Scope) -> Iterator[dict[str, Any]]:
+    """Every request in scope, oldest first, without holding them all in memory."""
+    query = _select(scope).order_by(requests.c.id).execution_options(yield_per=2000)
+    return map(_request, connection.execute(query).mappings())
+
+
+def _select(scope: Scope) -> Select[Any]:
+    query = select(requests, keys.c.name, keys.c.team).outerjoin(keys, keys.c.id == requests.c.key_id)
+    return query.where(scope.within(requests.c.started_at, 1), scope.owns(requests.c.key_id))
+
+
+def _request(row: RowMapping) -> dict[str, Any]:
+    metered, reserved = row["metered_joules"], row["reserved_joules"]
+    joules = row["corrected_joules"] if metered is None else metered
+    fields = {
+        **row,
+        "started_at": datetime.fromtimestamp(row["started_at"], UTC).isoformat(timespec="milliseconds")[:-6] + "Z",
+        "key": row["name"],
+        "energy_joules": joules,
+        "method": "estimated" if metered is None else "metered",
+        "excess_joules": None if reserved is None else max(0.0, joules - reserved),
+        "warnings": [row["profile_warning"]] if row["profile_warning"] else [],
+    }
+    return {name: fields[name] for name in REQUEST_FIELDS}

@@ -71,7 +71,7 @@ def planning_ms(tokenizer: Tokenizer, route: str, exchanges: int, result_tokens:
         return round(1000 * statistics.median(seconds[1:]), 1)
 
     def plan(planner: Planner, body: dict[str, Any]) -> None:
-        planned = planner.plan(DIALECTS[route], body, planner.settings.limits)
+        planned = planner.plan(DIALECTS[route], body, planner.settings.limits, rough=True)
         if summarizer := planned.summarizer:  # as on a turn whose summary is known
             assert summarizer.digests
             DIALECTS[route].write(body, summarizer.with_summary(SUMMARY).edit)

@@ -8,7 +8,7 @@ Json = dict[str, Any]
 OTHER_FIELDS = "other fields"
 """In a chat's options, what else the request holds that an engine may put in the prompt. No template can name it."""
 
-_NAME_CHARS = 64  # enough for an id, or for a switch such as {"type": "function", "function": {"name": "search"}}
+NAME_CHARS = 64  # enough for an id, or for a switch such as {"type": "function", "function": {"name": "search"}}
 
 
 class Chat(NamedTuple):
@@ -48,4 +48,4 @@ Prompt = str | list[int] | Chat | Json | tuple["Prompt", ...]
 
 def holding_text(fields: Json, known: Container[str] = ()) -> Json:
     """The fields, other than the `known`, that could add to a prompt: all but numbers, names and switches."""
-    return {name: value for name, value in fields.items() if name not in known and len(str(value)) > _NAME_CHARS}
+    return {name: value for name, value in fields.items() if name not in known and len(str(value)) > NAME_CHARS}

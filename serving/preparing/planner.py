@@ -93,8 +93,7 @@ class Planner:
         prompt = dialect.prompts(body, stored_tokens)
         concurrency = self.settings.plan_concurrency or self.profile.full_load
         sketch = Sketch(self.counter) if rough and not limits.in_joules else None
-        sketched = sketch and sketch.within(prompt, limits.max_input_tokens or math.inf)
-        counts = sketched or self.counter.each(prompt)
+        counts = sketch.within(prompt, limits.max_input_tokens or math.inf) if sketch else self.counter.each(prompt)
         extra = extra_joules(prompt.messages) if isinstance(prompt, Chat) else 0.0
         waiting = (
             media_wait_s(prompt.messages) * (self.profile.idle_watts or 0)
@@ -104,7 +103,7 @@ class Planner:
         pricing = Pricing(self.profile.energy, concurrency, len(counts), dialect.choices(body), extra, waiting)
         warnings = list(dict.fromkeys(code for count in counts for code in count.warnings))
         plan = Plan(pricing, sum(count.tokens for count in counts), dialect.output_cap(body), warnings)
-        plan.sketch = sketch if sketched else None
+        plan.sketch = sketch if sketch and sketch.guessed else None
         if not pricing.choices:  # it has no output tokens to divide by
             limits = limits._replace(max_joules_per_token=None)
         plan.cap_binds = limits.in_joules and not self.settings.shadow

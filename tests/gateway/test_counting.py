@@ -164,5 +164,6 @@ def test_a_broken_tokenizer_or_template_is_named(tokenizer, tmp_path):
 @given(st.lists(st.text("a 7é八\ufdfa\U0001f600\n", max_size=40), min_size=1, max_size=3), st.integers(30, 400))
 def test_a_sketch_passes_no_chat_over_the_limit_and_can_be_made_exact(counter, texts, limit):
     chat, sketch = Chat([{"role": "user", "content": text} for text in texts], {}), Sketch(counter)
-    if rough := sketch.within(chat, limit):
-        assert rough[0].tokens + sketch.missed_tokens() == counter.chat(*chat).tokens <= limit
+    (count,), exact = sketch.within(chat, limit), counter.chat(*chat).tokens
+    assert count.tokens + sketch.missed_tokens() == exact
+    assert exact <= limit if sketch.guessed else exact == count.tokens

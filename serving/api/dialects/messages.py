@@ -62,10 +62,9 @@ class MessageStream(EventStream):
         return write_named(held) if held else b""
 
 
-class _Piece(NamedTuple):
-    """A chat message, the index of the request's message that it came from, and of the block if it is a result."""
+class _Place(NamedTuple):
+    """Where a chat message comes from: the index of the request's message, and of the block if it is a result."""
 
-    message: Json
     source: int | None
     result: int | None = None
 
@@ -81,15 +80,15 @@ class Messages(Dialect):
         options = chat_of(body.get("messages"), body).options
         if isinstance(options["tools"], list):
             options["tools"] = [_as_chat_tool(tool) for tool in options["tools"]]
-        return Chat([piece.message for piece in _pieces(body)], options)
+        return Chat([_message_at(body, *place) for place in _places(body)], options)
 
     def write(self, body: Json, edit: Edit) -> Json:
-        pieces, messages = _pieces(body), list[Json]()
-        for source, group in groupby(edit.order, lambda each: pieces[each].source if isinstance(each, int) else each):
+        places, messages = _places(body), list[Json]()
+        for source, group in groupby(edit.order, lambda each: places[each].source if isinstance(each, int) else each):
             if isinstance(source, dict):
                 messages.append(source)
             elif source is not None:
-                kept = {pieces[index].result: edit.contents.get(index) for index in group if isinstance(index, int)}
+                kept = {places[index].result: edit.contents.get(index) for index in group if isinstance(index, int)}
                 messages.append(_rewritten(body["messages"][source], kept))
         return {"messages": messages}
 
@@ -141,19 +140,24 @@ def _kind(block: Any) -> Any:
     return block.get("type") if isinstance(block, dict) else None
 
 
-def _pieces(body: Json) -> list[_Piece]:
+def _places(body: Json) -> list[_Place]:
     """Each tool result becomes a message of its own, so a user's message that holds only results starts no turn."""
-    pieces = [_Piece({"role": "system", "content": _system(body["system"])}, None)] if body.get("system") else []
+    places = [_Place(None)] if body.get("system") else []
     for source, message in enumerate(body["messages"]):
-        blocks = _blocks(message)
-        if not blocks or not any(_kind(block) in _NOT_CONTENT for block in blocks):
-            pieces.append(_Piece(message, source))
-            continue
-        results = [(number, block) for number, block in enumerate(blocks) if _kind(block) == "tool_result"]
-        pieces += [_Piece(_as_result(block), source, number) for number, block in results]
-        if len(results) < len(blocks) or len(message) > 2:
-            pieces.append(_Piece(_without_results(message), source))
-    return pieces
+        blocks, before = _blocks(message), len(places)
+        for number, block in enumerate(blocks):
+            if _kind(block) == "tool_result":
+                places.append(_Place(source, number))
+        if len(places) - before < max(1, len(blocks)) or len(message) > 2:
+            places.append(_Place(source))
+    return places
+
+
+def _message_at(body: Json, source: int | None, result: int | None) -> Json:
+    if source is None:
+        return {"role": "system", "content": _system(body["system"])}
+    message: Json = body["messages"][source]
+    return _without_results(message) if result is None else _as_result(message["content"][result])
 
 
 def _system(system: Any) -> Any:
@@ -166,7 +170,9 @@ def _system(system: Any) -> Any:
 
 
 def _rest(block: Json, *read: str) -> Json:
-    rest = holding_text(block, {*_BLOCK_FIELDS, *read})
+    if block.keys() <= (known := _BLOCK_FIELDS.union(read)):
+        return {}
+    rest = holding_text(block, known)
     return {"rest of a block": rest} if rest else {}
 
 
@@ -176,22 +182,28 @@ def _as_result(block: Json) -> Json:
 
 
 def _without_results(message: Json) -> Json:
-    blocks = message["content"]
-    calls = [
-        {"id": b.get("id"), "type": "function", "function": {"name": b.get("name"), "arguments": b.get("input") or {}}}
-        for b in blocks
-        if _kind(b) == "tool_use"
-    ]
-    thoughts = "".join(str(block.get("thinking") or "") for block in blocks if _kind(block) == "thinking")
-    rest = [_rest(block, "name", "input", "thinking", "data") for block in blocks if _kind(block) in _NOT_CONTENT[1:]]
-    extras = {"tool_calls": calls, "reasoning": thoughts, "rest of its blocks": [*filter(None, rest)]}
-    content = [block for block in blocks if _kind(block) not in _NOT_CONTENT]
+    blocks, content, calls, thoughts, rest = _blocks(message), [], [], [], []
+    for block in blocks:
+        if (kind := _kind(block)) not in _NOT_CONTENT:
+            content.append(block)
+        elif kind != "tool_result":
+            rest.append(_rest(block, "name", "input", "thinking", "data"))
+        if kind == "tool_use":
+            function = {"name": block.get("name"), "arguments": block.get("input") or {}}
+            calls.append({"id": block.get("id"), "type": "function", "function": function})
+        elif kind == "thinking":
+            thoughts.append(str(block.get("thinking") or ""))
+    if len(content) == len(blocks):
+        return message
+    extras = {"tool_calls": calls, "reasoning": "".join(thoughts), "rest of its blocks": [*filter(None, rest)]}
     return message | {"content": content} | {name: value for name, value in extras.items() if value}
 
 
 def _rewritten(message: Json, kept: dict[int | None, Any]) -> Json:
     """`kept` has the results that stay, by their blocks, and under None the rest; each with any new content."""
     blocks, content = _blocks(message), kept.get(None)
+    if len(blocks) == 1 == len(kept) == len(message) - 1 and next(iter(kept.values())) is None:
+        return message
     if not any(_kind(block) in _NOT_CONTENT for block in blocks):
         return message if content is None else message | {"content": content}
     # New content takes the place of the first of the old, which comes after any results and before any calls.

@@ -1,13 +1,12 @@
 """Counting chats and prompts, remembering the count of every piece of text seen lately."""
 
-import json
 from collections.abc import Container
 from typing import Any, NamedTuple, cast
 
 import orjson
 
-from serving.api.prompts import OTHER_FIELDS, Chat, Counted, Json, Prompt, holding_text
-from serving.preparing.counting.template import ChatTemplate
+from serving.api.prompts import NAME_CHARS, OTHER_FIELDS, Chat, Counted, Json, Prompt, holding_text
+from serving.preparing.counting.template import ChatTemplate, to_json
 from serving.preparing.counting.tokenizer import Tokenizer
 
 _REMEMBERED = 100_000
@@ -15,6 +14,7 @@ _TEXT_PARTS = ("text", "refusal", "thinking")
 _MEDIA = ("image_url", "video_url", "audio_url", "input_audio", "file", "file_data", "image_embeds", "audio_embeds")
 _PART_FIELDS = frozenset(("type", "cache_control", "signature", "annotations", "logprobs", *_MEDIA))
 _MESSAGE_FIELDS = frozenset(("content", "tool_calls", "reasoning", "reasoning_content", "cache_control", "annotations"))
+_PLAIN_FIELDS = _MESSAGE_FIELDS | {"role", "tool_call_id"}
 _PACKED_TOKENS_PER_CHAR = 3 / 16  # of 32-bit token ids in base64
 # Used where there is no template: role markers around a message, and a default system prompt at its longest.
 _MESSAGE_TOKENS, _CHAT_TOKENS = 5, 30
@@ -139,6 +139,8 @@ class Counter:
 
     def _beside_content(self, message: Json, shown: Container[str]) -> int:
         """Its media, and the fields of it and of its parts that are neither its text, its calls nor its reasoning."""
+        if type(message.get("content")) is not list and _is_plain(message):
+            return 0
         fields = holding_text(message, _MESSAGE_FIELDS)
         tokens = self._loose({name: value for name, value in fields.items() if name not in shown}) if fields else 0
         if "name" not in shown and "name" not in fields and type(message.get("name")) is str:
@@ -186,7 +188,7 @@ class Counter:
         return self._json(message.get("tool_calls"))
 
     def _json(self, value: Any) -> int:
-        return self.text(json.dumps(value, ensure_ascii=False)) if value else 0
+        return self.text(to_json(value)) if value else 0
 
     def _calibrate(self, template: ChatTemplate) -> None:
         chat = [{"role": role, "content": "a"} for role in ("user", "assistant", "user", "assistant", "user")]
@@ -207,7 +209,7 @@ def text_of(message: Json) -> str:
         return content
     if isinstance(content, list):
         return "\n".join(text for part in content if (text := part_text(part)) is not None)
-    return "" if content is None else json.dumps(content, ensure_ascii=False)
+    return "" if content is None else to_json(content)
 
 
 def part_text(part: Any) -> str | None:
@@ -226,14 +228,21 @@ def _is_file(source: Any) -> bool:
     return isinstance(source, dict) and source.get("type") in ("base64", "url", "file")
 
 
+def _is_plain(message: Json) -> bool:
+    """Whether it has only the usual fields of an agent's messages, of which there are many."""
+    return (
+        message.keys() <= _PLAIN_FIELDS and len(message["role"]) + len(str(message.get("tool_call_id"))) <= NAME_CHARS
+    )
+
+
 def _are_ids(value: Any) -> bool:
     return type(value) is list and set(map(type, value)) == {int}
 
 
 def reasoning_of(message: Json) -> str:
     """Engines differ on which field wins, so the longer counts."""
-    first, second = message.get("reasoning") or "", message.get("reasoning_content") or ""
-    return max(str(first), str(second), key=len)
+    first, second = message.get("reasoning"), message.get("reasoning_content")
+    return max(str(first or ""), str(second or ""), key=len) if first or second else ""
 
 
 def media_parts(messages: list[Json]) -> list[Any]:
@@ -256,6 +265,9 @@ def _for_template(message: Json, template: ChatTemplate) -> Json:
     role = message["role"]
     if len(message) == 2 and role in ("user", "assistant", "system") and isinstance(message.get("content"), str):
         return message
+    plain_result = role == "tool" and len(message) == 3 and type(message.get("tool_call_id")) is str
+    if plain_result and template.shows_results and type(message.get("content")) is str:
+        return message
     if role == "developer" and not template.shows_developer:
         role = "system"
     elif role in ("tool", "function") and not template.shows_results:
@@ -265,7 +277,8 @@ def _for_template(message: Json, template: ChatTemplate) -> Json:
         plain["tool_calls"] = [_with_parsed_arguments(call) for call in plain["tool_calls"]]
     if reasoning := reasoning_of(message):  # vLLM gives the template both names
         plain["reasoning"] = plain["reasoning_content"] = reasoning
-    return {**plain, "role": role, "content": text_of(message)}
+    plain["role"], plain["content"] = role, text_of(message)
+    return plain
 
 
 def _with_parsed_arguments(call: Any) -> Any:

@@ -1,6 +1,6 @@
 """A count that skips the tokenizer, for a request that is sure to fit and whose engine will count it anyway."""
 
-from serving.api.prompts import Chat, Prompt
+from serving.api.prompts import Chat, Json, Prompt
 from serving.preparing.counting.counter import Count, Counter
 
 _BYTES_A_TOKEN = 4
@@ -29,15 +29,26 @@ class Sketch(Counter):
         self._doubt_tokens += 1 + chars + _TOKENS_AN_EXTRA_BYTE * (size - chars) - guess
         return guess
 
-    def within(self, prompts: Chat | list[Prompt], limit_tokens: float) -> list[Count] | None:
-        """Rough counts, if no prompt can be over the limit."""
+    def _loose(self, fields: Json) -> int:
+        """These are not a plain sum of texts, so a guess at one could not be corrected."""
+        return self._counter._loose(fields)
+
+    def within(self, prompts: Chat | list[Prompt], limit_tokens: float) -> list[Count]:
+        """Rough counts if no prompt can be over the limit, and else exact ones. A chat is rendered only once."""
         counts = []
         for prompt in [prompts] if isinstance(prompts, Chat) else prompts:
             self._doubt_tokens = 0
             counts.append(count := self.prompt(prompt))
             if count.tokens + self._doubt_tokens > limit_tokens:
-                return None
+                if not isinstance(prompts, Chat):
+                    self._guesses = []
+                    return self._counter.each(prompts)
+                counts, self._guesses = [count._replace(tokens=count.tokens + self.missed_tokens())], []
         return counts
+
+    @property
+    def guessed(self) -> bool:
+        return bool(self._guesses)
 
     def missed_tokens(self) -> int:
         """What to add to the rough counts to make them exact."""

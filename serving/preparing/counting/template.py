@@ -17,6 +17,7 @@ from sweetspot import InputError
 
 _MARK = "sweetspotprobe"
 _CALL_ID = "a1b2c3d4e"  # Mistral's templates insist on nine characters
+_JSON = json.JSONEncoder(ensure_ascii=False, check_circular=False)
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_COUNTERS = frozenset(("first", "last", "index", "index0", "length"))
 
@@ -26,7 +27,7 @@ class ChatTemplate:
 
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
-        environment.filters["tojson"] = _to_json
+        environment.filters["tojson"] = to_json
         environment.globals.update(named_tokens, raise_exception=_refuse, strftime_now=time.strftime)
         try:
             self._template = environment.from_string(source)
@@ -96,8 +97,9 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes HTML
+def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """As transformers writes it. Jinja's own filter escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options) if ensure_ascii or options else _JSON.encode(value)
 
 
 def _refuse(message: str) -> NoReturn:

@@ -2,12 +2,10 @@
 
 from typing import Any
 
-from serving.api.prompts import Json
+from serving.api.prompts import NAME_CHARS, Json
 from serving.policy.truncation import Message, Window
 from serving.preparing.counting.counter import media_parts, text_of
 from serving.preparing.strategies.turns import Turns
-
-_NAME_CHARS = 64
 
 
 class Mask(Turns):
@@ -16,13 +14,13 @@ class Mask(Turns):
     def outline(self, fixed_tokens: int) -> list[Message]:
         outline, tools, self._placeholders = super().outline(fixed_tokens), dict[str | None, str](), {}
         for index, message in enumerate(self.chat.messages):
-            if outline[index].calls:
+            role, tokens, calls, answers, _ = outline[index]
+            if calls:
                 tools |= _tool_names(message)
-            if message["role"] in ("tool", "function") and isinstance(message.get("content"), str | list):
-                placeholder = self._placeholder(message, tools.get(outline[index].answers) or message.get("name"))
-                saved = outline[index].tokens - self.counter.message(message | {"content": placeholder})
-                if saved > 0:
-                    outline[index] = outline[index]._replace(maskable_tokens=saved)
+            elif role in ("tool", "function") and isinstance(message.get("content"), str | list):
+                placeholder, saved_tokens = self._placeholder(message, tools.get(answers) or message.get("name"))
+                if saved_tokens > 0:
+                    outline[index] = Message(role, tokens, calls, answers, saved_tokens)
                     self._placeholders[index] = placeholder
         return outline
 
@@ -30,11 +28,15 @@ class Mask(Turns):
         masked = range(max(window.start, window.opening.stop), window.masked)
         return {index: text for index, text in self._placeholders.items() if index in masked}
 
-    def _placeholder(self, result: Json, tool: object) -> str:
-        """It depends on the result alone, so it never changes once it is in the prefix cache."""
-        files = len(media_parts([result]))
-        size = f"{self.counter.text(text_of(result))} tokens" + f" and {files} image{'s' * (files > 1)}" * bool(files)
-        return f"[Old output of {str(tool or 'a tool')[:_NAME_CHARS]} removed to save space: {size}]"
+    def _placeholder(self, result: Json, tool: object) -> tuple[str, int]:
+        """With the tokens that it saves. It depends on the result alone, so it never changes once it is cached."""
+        counter, plain = self.counter, isinstance(result["content"], str)
+        tokens, files = counter.text(text_of(result)), 0 if plain else len(media_parts([result]))
+        size = f"{tokens} tokens and {files} attached" if files else f"{tokens} tokens"
+        text = f"[Old output of {str(tool or 'a tool')[:NAME_CHARS]} removed to save space: {size}]"
+        if plain:
+            return text, tokens - counter.text(text)
+        return text, counter.message(result) - counter.message(result | {"content": text})
 
 
 def _tool_names(message: Json) -> dict[str | None, str]:

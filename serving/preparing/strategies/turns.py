@@ -101,7 +101,7 @@ def keeping(gate: Gate, messages: list[Json]) -> Gate:
 
 def _outline(message: Json, tokens: int) -> Message:
     calls, answers = message.get("tool_calls"), message.get("tool_call_id")
-    ids = tuple(str(call.get("id")) for call in calls if isinstance(call, dict)) if isinstance(calls, list) else ()
+    ids = tuple([str(call.get("id")) for call in calls if isinstance(call, dict)]) if isinstance(calls, list) else ()
     if message.get("function_call"):  # OpenAI's older form, which has no ids
         ids += ("",)
     return Message(message["role"], tokens, ids, None if answers is None else str(answers))

@@ -47,6 +47,11 @@ class Budget:
         start = now // length * length
         return start, start + length
 
+    def hours(self, now: float) -> tuple[int, int]:
+        """The first hour of that window and of the next, counted from the epoch."""
+        start, end = self.window(now)
+        return int(start // 3600), 2**31 - 1 if end is None else int(end // 3600)
+
 
 def iso_time(unix_s: float | None) -> str | None:
     return None if unix_s is None else datetime.fromtimestamp(unix_s, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

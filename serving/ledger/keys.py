@@ -96,12 +96,12 @@ def list_keys(
     rows = connection.execute(query if key_id is None else query.where(keys.c.id == key_id)).mappings().all()
     live = select(reservations.c.key_id, func.sum(reservations.c.joules)).where(reservations.c.expires_at > now)
     reserved = {row[0]: row[1] for row in connection.execute(live.group_by(reservations.c.key_id))}
-    totals = _sums_since(connection, usage.c.estimated_joules + usage.c.metered_joules)
+    totals = _sums_within(connection, usage.c.estimated_joules + usage.c.metered_joules)
     listing = []
     for row in rows:
         budget = _budget(row)
         start, reset = budget.window(now) if budget else (0.0, None)
-        spent = row["spent_joules"] if row["window_start"] == start else totals(start).get(row["id"], 0.0)
+        spent = row["spent_joules"] if row["window_start"] == start else totals(_hours(row, now)).get(row["id"], 0.0)
         held = reserved.get(row["id"], 0.0)
         listing.append(
             {
@@ -121,20 +121,19 @@ def list_keys(
 
 def spending_warnings(connection: Connection, now: float) -> dict[str, list[str]]:
     """By key's name, the profile's warnings on the requests that its `spent_joules` covers."""
-    counts = {code: _sums_since(connection, usage.c[f"{code}_requests"]) for code in PROFILE_WARNINGS}
+    counts = {code: _sums_within(connection, usage.c[f"{code}_requests"]) for code in PROFILE_WARNINGS}
     warnings = {}
     for row in connection.execute(select(keys)).mappings().all():
-        start = budget.window(now)[0] if (budget := _budget(row)) else 0.0
-        warnings[row["name"]] = [code for code in PROFILE_WARNINGS if counts[code](start).get(row["id"])]
+        warnings[row["name"]] = [code for code in PROFILE_WARNINGS if counts[code](_hours(row, now)).get(row["id"])]
     return warnings
 
 
-def _sums_since(connection: Connection, value: ColumnElement[Any]) -> Callable[[float], dict[int, float]]:
-    """Each key's sum from a time on. Keys mostly share a few periods, so each time is asked for once."""
+def _sums_within(connection: Connection, value: ColumnElement[Any]) -> Callable[[tuple[int, int]], dict[int, float]]:
+    """Each key's sum over some hours. Keys mostly share a few periods, so each is asked for once."""
 
-    def sums(start: float) -> dict[int, float]:
-        since = usage.c.day >= int(start // 86400), usage.c.hour >= int(start // 3600)
-        query = select(usage.c.key_id, func.sum(value)).where(*since).group_by(usage.c.key_id)
+    def sums(hours: tuple[int, int]) -> dict[int, float]:
+        within = usage.c.day >= hours[0] // 24, usage.c.hour >= hours[0], usage.c.hour < hours[1]
+        query = select(usage.c.key_id, func.sum(value)).where(*within).group_by(usage.c.key_id)
         return {row[0]: row[1] for row in connection.execute(query)}
 
     return cache(sums)
@@ -142,6 +141,10 @@ def _sums_since(connection: Connection, value: ColumnElement[Any]) -> Callable[[
 
 def _budget(row: RowMapping) -> Budget | None:
     return None if row["budget_joules"] is None else Budget(row["budget_joules"], row["budget_period"])
+
+
+def _hours(row: RowMapping, now: float) -> tuple[int, int]:
+    return (_budget(row) or Budget(0)).hours(now)
 
 
 def _new_secret() -> str:

@@ -32,6 +32,7 @@ from serving.ledger.schema import (
 )
 
 _IDS_A_QUERY = 200
+_CLOCK_SKEW_S = 120
 _totals_in_order = attrgetter(*(column.name for column in usage.c if not column.primary_key))
 
 
@@ -72,7 +73,7 @@ _STATEMENTS = {
     ),
     "spent_since": (
         f"SELECT coalesce(sum(estimated_joules + metered_joules), 0) FROM {usage.name} "
-        "WHERE day >= ? AND hour >= ? AND key_id = ?"
+        "WHERE day >= ? AND hour >= ? AND hour < ? AND key_id = ?"
     ),
     "open_window": f"UPDATE {keys.name} SET window_start = ?, spent_joules = ? WHERE id = ?",
     "reserve": _insert(reservations, reservations.c.keys()),
@@ -205,8 +206,10 @@ class Store:
             return Budget(sys.float_info.max), 0.0, 0.0, now
         budget = Budget(joules, period)
         start, _ = budget.window(now)
-        if window_start is None or window_start < start:
-            (spent,) = self._one("spent_since", int(start // 86400), int(start // 3600), key_id)
+        # A window that starts later than this was opened by a clock that had jumped.
+        if window_start is None or not start <= window_start <= now + _CLOCK_SKEW_S:
+            first, end = budget.hours(now)
+            (spent,) = self._one("spent_since", first // 24, first, end, key_id)
             self._cursor.execute(self._sql["open_window"], (start, spent, key_id))
             window_start = start
         # A gateway whose clock runs ahead may have opened the next window already.

@@ -8,24 +8,23 @@ from typing import Generic, TypeVar
 
 from serving.ledger.records import MeterHour, TimelineStep
 
-_KEPT_S = 3600
-
 Totals = TypeVar("Totals", MeterHour, TimelineStep)
 
 
 class Series(Generic[Totals]):
-    """Totals for each step of the wall clock."""
+    """Totals for each step of the wall clock, which may jump. Nothing can be added more than `kept_s` in the past."""
 
-    def __init__(self, kind: type[Totals], step_s: int) -> None:
-        self._step_s = step_s
+    def __init__(self, kind: type[Totals], step_s: int, kept_s: float) -> None:
+        self._step_s, self._kept_s = step_s, kept_s
         self._steps: defaultdict[int, Totals] = defaultdict(kind)
         self._changed: set[int] = set()
-        self._oldest_s = 0.0
+        self._sent_s: dict[int, float] = {}  # the oldest first
 
     def over(self, start_s: float, end_s: float) -> Iterator[tuple[Totals, float]]:
         """The steps that a span of monotonic time touches, each with its fraction of the span, for adding to."""
-        offset = time.time() - time.monotonic()
-        start_s, end_s = max(start_s + offset, self._oldest_s), max(end_s + offset, self._oldest_s)
+        now = time.time()
+        offset, oldest = now - time.monotonic(), now - self._kept_s
+        start_s, end_s = max(start_s + offset, oldest), max(end_s + offset, oldest)
         step = self._step_s
         for index in range(int(start_s // step), int(end_s // step) + 1):
             self._changed.add(index)
@@ -33,10 +32,12 @@ class Series(Generic[Totals]):
             yield self._steps[index], inside_s / (end_s - start_s) if end_s > start_s else 1.0
 
     def changes(self) -> dict[int, tuple[float, ...]]:
-        """The totals that changed since the last call, by step number. Steps that ended an hour ago are closed."""
-        changes = {index: astuple(self._steps[index]) for index in self._changed}
+        """The totals that changed since the last call, by step number."""
+        now_s, changes = time.monotonic(), {index: astuple(self._steps[index]) for index in self._changed}
         self._changed.clear()
-        self._oldest_s = max(self._oldest_s, time.time() - _KEPT_S)
-        for index in [index for index in self._steps if (index + 1) * self._step_s < self._oldest_s]:
-            del self._steps[index]
+        for index in changes:
+            self._sent_s.pop(index, None)
+            self._sent_s[index] = now_s
+        while self._sent_s and self._sent_s[index := next(iter(self._sent_s))] < now_s - self._kept_s - self._step_s:
+            del self._sent_s[index], self._steps[index]
         return changes

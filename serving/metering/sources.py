@@ -34,8 +34,8 @@ class Source:
         self.attributor: Attributor | None = None
         self.learning: Learning | None = None
         self._on_metered = on_metered
-        self._timeline = Series(TimelineStep, TIMELINE_STEP_S)
-        self._hours = Series(MeterHour, 3600)
+        self._timeline = Series(TimelineStep, TIMELINE_STEP_S, kept_s=3600)
+        self._hours = Series(MeterHour, 3600, kept_s=400 * 86400)
         self._ticked_s = self._heard_s = time.monotonic()
         self._recent: deque[tuple[float, float]] = deque(maxlen=8)
         self._poller: Poller | None = None

@@ -1,7 +1,6 @@
 """The one object through which the gateway does its accounting. Call it from the event loop's thread."""
 
 import asyncio
-import secrets
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ from serving.config import AccountingSettings, SchedulingSettings
 from serving.errors import ApiError
 from serving.faults import Fault
 from serving.ledger.budgets import Claim, Denial
+from serving.ledger.gateways import new_id
 from serving.ledger.records import NO_KEY, Amendment, Batch, Key, Refusal, Row
 from serving.metering.accounts import Metering
 from serving.policy.pricing import Pricing, Usage
@@ -36,7 +36,7 @@ class Accounting:
     def __init__(self, settings: AccountingSettings) -> None:
         self.settings = settings
         self.metering = Metering(settings, self._metered)
-        self.tally = Tally()
+        self.tally, self._id = Tally(), new_id()
         self.writer: Writer | None = None
         self._database: Database | None = None
         self._keyring: Keyring | None = None
@@ -166,7 +166,7 @@ class Accounting:
 
         timeout_s = self.settings.ledger_timeout_s
         self._database = database = open_database(location, create=True, timeout_s=timeout_s, fsync=self.settings.fsync)
-        store = Store(database, secrets.token_hex(6), self.settings.reservation_ttl_s)
+        store = Store(database, self._id, self.settings.reservation_ttl_s)
         try:
             self._keyring = Keyring(lambda known: database.read(lambda connection: load_keys(connection, known)))
             store.commit(Batch(heartbeat=True))  # a ledger that is read-only shows now

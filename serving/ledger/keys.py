@@ -4,6 +4,7 @@ import math
 import secrets
 import time
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -13,6 +14,7 @@ from sqlalchemy.exc import IntegrityError
 
 from serving.ledger.budgets import Budget, iso_time
 from serving.ledger.database import Database
+from serving.ledger.gateways import held_span, may_be_cut_off
 from serving.ledger.records import KEY_TRUNCATION, PROFILE_WARNINGS, Key, digest
 from serving.ledger.schema import keys, reservations, usage
 from sweetspot.errors import InputError
@@ -94,8 +96,7 @@ def list_keys(
     if budgets_only:
         query = query.where(keys.c.budget_joules.is_not(None), keys.c.revoked_at.is_(None))
     rows = connection.execute(query if key_id is None else query.where(keys.c.id == key_id)).mappings().all()
-    live = select(reservations.c.key_id, func.sum(reservations.c.joules)).where(reservations.c.expires_at > now)
-    reserved = {row[0]: row[1] for row in connection.execute(live.group_by(reservations.c.key_id))}
+    reserved = reserved_by_key(connection, now)
     totals = _sums_within(connection, usage.c.estimated_joules + usage.c.metered_joules)
     listing = []
     for row in rows:
@@ -117,6 +118,16 @@ def list_keys(
             }
         )
     return listing
+
+
+def reserved_by_key(connection: Connection, now: float) -> dict[int, float]:
+    holder, expiry = (reservations.c.key_id, reservations.c.gateway), reservations.c.expires_at
+    query = select(*holder, func.max(expiry), func.sum(reservations.c.joules)).group_by(*holder)
+    query = query.where(expiry.between(*held_span(now, remote=connection.dialect.name != "sqlite")))
+    reserved: defaultdict[int, float] = defaultdict(float)
+    for key_id, gateway, expires_at, joules in connection.execute(query):
+        reserved[key_id] += joules * (expires_at > now or may_be_cut_off(gateway))
+    return reserved
 
 
 def spending_warnings(connection: Connection, now: float) -> dict[str, list[str]]:

@@ -53,7 +53,8 @@ keys = Table(
     Column("spent_joules", Double, nullable=False),
 )
 
-# A row whose `expires_at` has passed no longer holds budget. It stays as the trace of a request lost in a crash.
+# A row whose `expires_at` has passed holds budget only as `gateways.py` says. It stays as the trace of a request
+# lost in a crash.
 reservations = _table(
     "sweetspot_reservations",
     {"key_id": Integer, "id": Text},

@@ -17,6 +17,7 @@ from sqlalchemy import PoolProxiedConnection, Table
 
 from serving.ledger.budgets import Budget, Claim, Denial, Grant, admit
 from serving.ledger.database import Database
+from serving.ledger.gateways import held_span, may_be_cut_off
 from serving.ledger.records import NO_KEY, TIMELINE_KEPT_S, Amendment, Batch, Row, Stored, Totals
 from serving.ledger.schema import (
     keys,
@@ -67,9 +68,10 @@ _STATEMENTS = {
     "prune_timeline": f"DELETE FROM {timeline.name} WHERE start < ?",
     "lock_key": f"SELECT 1 FROM {keys.name} WHERE id = ? FOR UPDATE",
     "charge": f"UPDATE {keys.name} SET spent_joules = spent_joules + ? WHERE id = ? AND window_start <= ?",
-    "balance": (
-        "SELECT budget_joules, budget_period, window_start, spent_joules, (SELECT coalesce(sum(joules), 0) "
-        f"FROM {reservations.name} WHERE key_id = k.id AND expires_at > ?) FROM {keys.name} k WHERE id = ?"
+    "balance": f"SELECT budget_joules, budget_period, window_start, spent_joules FROM {keys.name} WHERE id = ?",
+    "reserved": (
+        f"SELECT gateway, max(expires_at), sum(joules) FROM {reservations.name} "
+        "WHERE expires_at > ? AND expires_at < ? AND key_id = ? GROUP BY gateway"
     ),
     "spent_since": (
         f"SELECT coalesce(sum(estimated_joules + metered_joules), 0) FROM {usage.name} "
@@ -201,7 +203,7 @@ class Store:
 
     def _balance(self, key_id: int, now: float) -> tuple[Budget, float, float, float]:
         """The key's budget, what is spent and reserved of it, and a time that lies in the window that was checked."""
-        joules, period, window_start, spent, reserved = self._one("balance", now, key_id) or (0.0, "total", 0, 0, 0)
+        joules, period, window_start, spent = self._one("balance", key_id) or (0.0, "total", 0, 0)
         if joules is None:  # the budget was lifted after this gateway last read the keys
             return Budget(sys.float_info.max), 0.0, 0.0, now
         budget = Budget(joules, period)
@@ -212,6 +214,10 @@ class Store:
             (spent,) = self._one("spent_since", first // 24, first, end, key_id)
             self._cursor.execute(self._sql["open_window"], (start, spent, key_id))
             window_start = start
+        found = self._cursor.execute(
+            self._sql["reserved"], (*held_span(now, remote=not self._file, ttl_s=self._ttl_s), key_id)
+        )
+        reserved = sum(held for gateway, expires_at, held in found if expires_at > now or may_be_cut_off(gateway))
         # A gateway whose clock runs ahead may have opened the next window already.
         return budget, spent, reserved, max(now, window_start)
 

@@ -12,12 +12,14 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from serving.accounting.refusals import metrics_only
 from serving.api.caller import JSON_TYPE, Caller, Connection
 from serving.api.dialects import CHAT, DIALECTS, MESSAGES
 from serving.api.request import Request
 from serving.errors import ApiError
 from serving.faults import Fault
 from serving.gateway import Gateway
+from serving.ledger.records import Rate
 from serving.monitoring.routes import build_router
 from serving.pipeline import Pipeline, relay, unpriced
 
@@ -78,11 +80,22 @@ def _route_for(method: str, path: str) -> Route | None:
 async def _handle(pipeline: Pipeline, route: Route, scope: Scope, path: str, connection: Connection) -> None:
     intake, headers = pipeline.intake, dict(scope["headers"])
     dialect = DIALECTS.get(path) or (MESSAGES if path.startswith("/messages/") or _anthropic(headers) else CHAT)
+    accounting = pipeline.accounting
+    rates: tuple[Rate, ...] = ()
     try:
-        key = await pipeline.accounting.authenticate(*dialect.authorizations(headers))
-        intake.admit(connection, key)
-        with connection:
-            data = await intake.read(connection, headers)
+        key = await accounting.authenticate(*dialect.authorizations(headers))
+        try:
+            if key and key.metrics_only:
+                raise metrics_only()
+            if key and key.rates:
+                accounting.rates.enter(key.rates)
+                rates = key.rates
+            intake.admit(connection, key)
+            with connection:
+                data = await intake.read(connection, headers)
+        except ApiError as refusal:
+            accounting.refused(key, accounting.tally.refused(refusal))
+            raise
         query = scope["query_string"].decode("latin-1")
         running = route(pipeline, Request(dialect, key, headers, data, scope["method"], path, query), connection)
         del data
@@ -95,6 +108,7 @@ async def _handle(pipeline: Pipeline, route: Route, scope: Scope, path: str, con
     finally:
         connection.close()
         intake.dismiss(connection)
+        accounting.rates.leave(rates)
 
 
 def _anthropic(headers: dict[bytes, bytes]) -> bool:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from serving.accounting.keyring import Keyring
+from serving.accounting.rates import Rates
 from serving.accounting.refusals import ledger_unavailable, over_budget
 from serving.accounting.tally import Tally
 from serving.accounting.ticket import MAX_TOKENS, Ticket
@@ -36,7 +37,7 @@ class Accounting:
     def __init__(self, settings: AccountingSettings) -> None:
         self.settings = settings
         self.metering = Metering(settings, self._metered)
-        self.tally, self._id = Tally(), new_id()
+        self.tally, self.rates, self._id = Tally(), Rates(), new_id()
         self.writer: Writer | None = None
         self._database: Database | None = None
         self._keyring: Keyring | None = None
@@ -96,7 +97,7 @@ class Accounting:
             return ticket
         if not writer.available and writer.backlog >= self.settings.max_backlog:
             raise self.tally.refused(ledger_unavailable("no more requests can be recorded"))
-        if key is None or key.budget is None:
+        if key is None or not key.budgeted:
             return ticket
 
         metered = [a for a in self.metering.accounts.values() if model in a.profiles and a.source.meter]

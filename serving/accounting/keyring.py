@@ -33,7 +33,7 @@ class Keyring:
         given = False
         for authorization in authorizations:
             scheme, _, secret = (authorization or "").strip().partition(" ")
-            if scheme.lower() == "bearer" and (key := self._keys.get(digest(secret.strip()))):
+            if scheme.lower() == "bearer" and (key := self._keys.get(digest(secret.strip()))) and not key.revoked:
                 return key
             given = given or bool(secret)
         raise bad_key(given)

@@ -8,8 +8,18 @@ from serving.ledger.records import Key
 
 
 def refuse_budgeted(key: Key | None, reason: str) -> None:
-    if key is not None and key.budget is not None:
+    if key is not None and key.budgeted:
         raise ApiError(403, "not_priced", f"{reason}, so a key with an energy budget may not use it.")
+
+
+def refuse_model(key: Key | None, name: object) -> None:
+    if key is not None and key.models is not None and not (isinstance(name, str) and name in key.models):
+        message = f"This key may not use that model. It may use: {', '.join(sorted(key.models))}."
+        raise ApiError(403, "model_not_allowed", message, kind="permission_error", param="model")
+
+
+def metrics_only() -> ApiError:
+    return ApiError(403, "metrics_key", "This key may only read /metrics.", kind="permission_error")
 
 
 def admin_only(action: str) -> ApiError:
@@ -30,13 +40,14 @@ def ledger_unavailable(consequence: str) -> ApiError:
 
 def over_budget(denial: Denial, now: float) -> ApiError:
     _, reset = denial.budget.window(now)
+    whose = "This key's" if denial.team is None else f"The team {denial.team!r}'s"
     message = (
-        f"This key's energy budget is {denial.budget}, of which {denial.spent_joules:.1f} J is spent and "
+        f"{whose} energy budget is {denial.budget}, of which {denial.spent_joules:.1f} J is spent and "
         f"{denial.reserved_joules:.1f} J is reserved; this request may draw up to {denial.needed_joules:.1f} J. "
         + (f"The budget resets at {iso_time(reset)}." if reset else "The budget never resets.")
     )
     if denial.temporary:
-        message += " Try again when the key's other requests have ended."
+        message += f" Try again when the {'team' if denial.team else 'key'}'s other requests have ended."
         headers = {"x-should-retry": "true", "retry-after": "1"}
         return ApiError(429, "energy_budget_reserved", message, kind="insufficient_quota", headers=headers)
     if denial.affordable_tokens:

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from sweetspot.errors import InputError
@@ -20,7 +20,7 @@ _SQUEEZED_TO_TOKENS = 64
 
 @dataclass(frozen=True, slots=True)
 class Budget:
-    """Joules that a key may spend in total, or in each calendar hour, day or month (UTC)."""
+    """Joules that a key or a team may spend in total, or in each calendar hour, day or month (UTC)."""
 
     joules: float
     period: str = "total"
@@ -91,6 +91,34 @@ class Denial:
     needed_joules: float
     affordable_tokens: int
     temporary: bool
+    team: str | None = None
+    """The team whose budget it is, if it is not the key's own."""
+
+
+@dataclass(slots=True)
+class Balance:
+    """A key's or a team's. `at` is a time in the window that was checked."""
+
+    budget: Budget
+    spent_joules: float
+    reserved_joules: float
+    at: float
+    team: str | None = None
+
+
+def admit_to_all(claim: Claim, balances: list[Balance], now: float) -> Grant | Denial:
+    """Admit the claim only if it fits every balance, and then hold it against each."""
+    decisions = [admit(claim, b.budget, b.spent_joules, b.reserved_joules, b.at) for b in balances]
+    denials = [replace(d, team=b.team) for d, b in zip(decisions, balances, strict=True) if isinstance(d, Denial)]
+    if denials:
+        return min(denials, key=lambda denial: (denial.temporary, denial.affordable_tokens))
+    grants = [decision for decision in decisions if isinstance(decision, Grant)]
+    if not grants:  # the budget was lifted after the gateway last read the keys
+        return Grant(claim.output_tokens, claim.worst_joules(claim.output_tokens), now)
+    grant = min(grants, key=lambda each: each.output_tokens)
+    for balance in balances:
+        balance.reserved_joules += grant.joules
+    return grant
 
 
 def admit(claim: Claim, budget: Budget, spent_joules: float, reserved_joules: float, now: float) -> Grant | Denial:

@@ -16,6 +16,14 @@ KEY_TRUNCATION = ("max_input_tokens", "max_joules", "max_joules_per_token", "str
 PROFILE_MISMATCH, PROFILE_UNVERIFIED = PROFILE_WARNINGS = ("profile_mismatch", "profile_unverified")
 
 
+class Rate(NamedTuple):
+    """The limits on a key's or a team's requests, at each gateway. `holder` is such as "team 'search'"."""
+
+    holder: str
+    requests_per_minute: int | None
+    max_in_flight: int | None
+
+
 @dataclass(frozen=True, slots=True)
 class Key:
     """An API key, without its secret."""
@@ -29,6 +37,16 @@ class Key:
     pace_ms: float | None = None
     truncation: tuple[tuple[str, float | str], ...] = ()
     """The settings, among `KEY_TRUNCATION`, that it has in the place of a model's."""
+    team_budget: Budget | None = None
+    rates: tuple[Rate, ...] = ()
+    models: frozenset[str] | None = None
+    """The only ones that it may use."""
+    metrics_only: bool = False
+    revoked: bool = False
+
+    @property
+    def budgeted(self) -> bool:
+        return self.budget is not None or self.team_budget is not None
 
 
 def digest(secret: str) -> str:

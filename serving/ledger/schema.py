@@ -28,6 +28,11 @@ def _table(name: str, key: dict[str, Any], *columns: Column[Any]) -> Table:
     return Table(name, metadata, *primary, *columns, sqlite_with_rowid=False)
 
 
+def _limits() -> list[Column[Any]]:
+    """`budget_unit` is the one in which the budget was typed."""
+    return [Column("budget_unit", Text), Column("requests_per_minute", Integer), Column("max_in_flight", Integer)]
+
+
 keys = Table(
     "sweetspot_keys",
     metadata,
@@ -49,6 +54,21 @@ keys = Table(
     Column("revision", Integer, nullable=False),
     # The key's total in `usage` since `window_start`, kept here so that admission reads one row. A null start
     # makes the next admission add it up again.
+    Column("window_start", Double),
+    Column("spent_joules", Double, nullable=False),
+    *_limits(),
+    Column("models", Text),  # a JSON list
+    Column("metrics_only", Boolean),
+)
+
+# Every team that a key names has a row. The columns mean what they do for a key.
+teams = _table(
+    "sweetspot_teams",
+    {"name": Text},
+    Column("budget_joules", Double),
+    Column("budget_period", Text),
+    *_limits(),
+    Column("revision", Integer, nullable=False),
     Column("window_start", Double),
     Column("spent_joules", Double, nullable=False),
 )

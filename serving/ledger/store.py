@@ -1,21 +1,21 @@
 """Write a batch in one transaction.
 
 Every request passes through here, so the statements are built once and run on the driver's own cursor.
-A transaction locks keys in the order of their ids and then `usage` rows in the order of their primary keys,
+A transaction locks keys, then teams, then `usage` rows, each in the order of their primary keys,
 which keeps gateways that share a PostgreSQL ledger from deadlocking.
 """
 
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
 from sqlalchemy import PoolProxiedConnection, Table
 
-from serving.ledger.budgets import Budget, Claim, Denial, Grant, admit
+from serving.ledger.budgets import Balance, Budget, Claim, Denial, Grant, admit_to_all
 from serving.ledger.database import Database
 from serving.ledger.gateways import held_span, may_be_cut_off
 from serving.ledger.records import NO_KEY, TIMELINE_KEPT_S, Amendment, Batch, Row, Stored, Totals
@@ -27,6 +27,7 @@ from serving.ledger.schema import (
     reservations,
     responses,
     setups,
+    teams,
     timeline,
     usage,
     windows,
@@ -51,6 +52,25 @@ def _upsert(table: Table, *, add: bool) -> str:
     return f"{_insert(table, table.c.keys())} ON CONFLICT ({key}) DO UPDATE SET {changes}"
 
 
+def _of_payer(kind: str, table: Table, itself: str, its_keys: str) -> dict[str, str]:
+    """A key and a team keep their budgets in the same way."""
+    statements = {
+        "lock": f"SELECT 1 FROM {table.name} WHERE {itself} FOR UPDATE",
+        "charge": f"UPDATE {table.name} SET spent_joules = spent_joules + ? WHERE {itself} AND window_start <= ?",
+        "budget": f"SELECT budget_joules, budget_period, window_start, spent_joules FROM {table.name} WHERE {itself}",
+        "open": f"UPDATE {table.name} SET window_start = ?, spent_joules = ? WHERE {itself}",
+        "spent": (
+            f"SELECT coalesce(sum(estimated_joules + metered_joules), 0) FROM {usage.name} "
+            f"WHERE day >= ? AND hour >= ? AND hour < ? AND {its_keys}"
+        ),
+        "reserved": (
+            f"SELECT gateway, max(expires_at), sum(joules) FROM {reservations.name} "
+            f"WHERE expires_at > ? AND expires_at < ? AND {its_keys} GROUP BY gateway"
+        ),
+    }
+    return {f"{name}_{kind}": statement for name, statement in statements.items()}
+
+
 _STATEMENTS = {
     "insert_row": _insert(requests, Row._fields),
     "find_rows": f"SELECT id, metered_joules FROM {requests.name} WHERE id IN ({', '.join('?' * _IDS_A_QUERY)})",
@@ -66,18 +86,9 @@ _STATEMENTS = {
     "put_setup": _upsert(setups, add=False),
     "add_refusals": _upsert(refusals, add=True),
     "prune_timeline": f"DELETE FROM {timeline.name} WHERE start < ?",
-    "lock_key": f"SELECT 1 FROM {keys.name} WHERE id = ? FOR UPDATE",
-    "charge": f"UPDATE {keys.name} SET spent_joules = spent_joules + ? WHERE id = ? AND window_start <= ?",
-    "balance": f"SELECT budget_joules, budget_period, window_start, spent_joules FROM {keys.name} WHERE id = ?",
-    "reserved": (
-        f"SELECT gateway, max(expires_at), sum(joules) FROM {reservations.name} "
-        "WHERE expires_at > ? AND expires_at < ? AND key_id = ? GROUP BY gateway"
-    ),
-    "spent_since": (
-        f"SELECT coalesce(sum(estimated_joules + metered_joules), 0) FROM {usage.name} "
-        "WHERE day >= ? AND hour >= ? AND hour < ? AND key_id = ?"
-    ),
-    "open_window": f"UPDATE {keys.name} SET window_start = ?, spent_joules = ? WHERE id = ?",
+    "team_of": f"SELECT team FROM {keys.name} WHERE id = ?",
+    **_of_payer("key", keys, "id = ?", "key_id = ?"),
+    **_of_payer("team", teams, "name = ?", f"key_id IN (SELECT id FROM {keys.name} WHERE team = ?)"),
     "reserve": _insert(reservations, reservations.c.keys()),
     "release": f"DELETE FROM {reservations.name} WHERE key_id = ? AND id = ?",
     "renew": f"UPDATE {reservations.name} SET expires_at = ? WHERE gateway = ?",
@@ -97,6 +108,7 @@ class Store:
         self._connection: PoolProxiedConnection | None = None
         self._cursor: Any = None
         self._in_doubt = False
+        self._teams: dict[int, str | None] = {}  # a key never changes its team
 
     def commit(self, batch: Batch) -> list[Grant | Denial]:
         """Write the batch and decide its claims, in order.
@@ -142,17 +154,17 @@ class Store:
             releases += [(claim.key_id, claim.id) for claim in batch.claims]
 
         if not self._file:
-            key_ids = {cell[1] for cell in totals} | {claim.key_id for claim in batch.claims}
-            self._many("lock_key", [(key_id,) for key_id in sorted(key_ids - {NO_KEY})])
+            key_ids = ({cell[1] for cell in totals} | {claim.key_id for claim in batch.claims}) - {NO_KEY}
+            self._many("lock_key", [(key_id,) for key_id in sorted(key_ids)])
+            self._many("lock_team", [(team,) for team in sorted(set(filter(None, map(self._team_of, key_ids))))])
         self._many("insert_row", rows)
         self._many("amend", [(joules, row.id) for row, joules in amendments])
         if amendments and self._cursor.rowcount != len(amendments):
             raise LookupError("a row to amend is missing or already metered")  # the retry leaves it out
         self._many("add_usage", [cell + _totals_in_order(change) for cell, change in cells])
-        self._many(
-            "charge",
-            [(t.estimated_joules + t.metered_joules, key, hour * 3600) for (_, key, _, hour), t in cells if key],
-        )
+        charges = [(t.estimated_joules + t.metered_joules, key, hour * 3600) for (_, key, _, hour), t in cells if key]
+        self._many("charge_key", charges)
+        self._many("charge_team", [(joules, team, at) for joules, key, at in charges if (team := self._team_of(key))])
         self._many("release", releases)
         self._many("put_response", batch.responses)
         if batch.heartbeat or self._in_doubt:
@@ -187,39 +199,42 @@ class Store:
         amendable = {row.id for row in rows} | {row_id for row_id, joules in metered.items() if joules is None}
         return rows, [amendment for amendment in batch.amendments if amendment.row.id in amendable]
 
+    def _team_of(self, key_id: int) -> str | None:
+        if key_id not in self._teams:
+            (self._teams[key_id],) = self._one("team_of", key_id) or (None,)
+        return self._teams[key_id]
+
     def _decide(self, claims: list[Claim], now: float) -> list[Grant | Denial]:
-        balances = {key_id: self._balance(key_id, now) for key_id in {claim.key_id for claim in claims}}
+        balance = cache(lambda payer: self._balance(payer, now))
         decisions: list[Grant | Denial] = []
         granted = []
         for claim in claims:
-            budget, spent, reserved, admitted_at = balances[claim.key_id]
-            decision = admit(claim, budget, spent, reserved, admitted_at)
+            payers = filter(None, (claim.key_id, self._team_of(claim.key_id)))
+            decisions.append(decision := admit_to_all(claim, list(filter(None, map(balance, payers))), now))
             if isinstance(decision, Grant):
-                balances[claim.key_id] = budget, spent, reserved + decision.joules, admitted_at
                 granted.append((claim.key_id, claim.id, self._gateway, decision.joules, now + self._ttl_s))
-            decisions.append(decision)
         self._many("reserve", granted)
         return decisions
 
-    def _balance(self, key_id: int, now: float) -> tuple[Budget, float, float, float]:
-        """The key's budget, what is spent and reserved of it, and a time that lies in the window that was checked."""
-        joules, period, window_start, spent = self._one("balance", key_id) or (0.0, "total", 0, 0)
-        if joules is None:  # the budget was lifted after this gateway last read the keys
-            return Budget(sys.float_info.max), 0.0, 0.0, now
+    def _balance(self, payer: int | str, now: float) -> Balance | None:
+        """Of a key's id or a team's name. None if it has no budget."""
+        kind, team = ("team", payer) if isinstance(payer, str) else ("key", None)
+        joules, period, window_start, spent = self._one(f"budget_{kind}", payer) or (0.0, "total", 0, 0)
+        if joules is None:
+            return None
         budget = Budget(joules, period)
         start, _ = budget.window(now)
         # A window that starts later than this was opened by a clock that had jumped.
         if window_start is None or not start <= window_start <= now + _CLOCK_SKEW_S:
             first, end = budget.hours(now)
-            (spent,) = self._one("spent_since", first // 24, first, end, key_id)
-            self._cursor.execute(self._sql["open_window"], (start, spent, key_id))
+            (spent,) = self._one(f"spent_{kind}", first // 24, first, end, payer)
+            self._cursor.execute(self._sql[f"open_{kind}"], (start, spent, payer))
             window_start = start
-        found = self._cursor.execute(
-            self._sql["reserved"], (*held_span(now, remote=not self._file, ttl_s=self._ttl_s), key_id)
-        )
+        span = held_span(now, remote=not self._file, ttl_s=self._ttl_s)
+        found = self._cursor.execute(self._sql[f"reserved_{kind}"], (*span, payer))
         reserved = sum(held for gateway, expires_at, held in found if expires_at > now or may_be_cut_off(gateway))
-        # A gateway whose clock runs ahead may have opened the next window already.
-        return budget, spent, reserved, max(now, window_start)
+        # A gateway whose clock runs a little ahead may have opened the next window already.
+        return Balance(budget, spent, reserved, max(now, window_start), team)
 
 
 def _cell(row: Row) -> tuple[int, int, str, int]:

@@ -11,7 +11,7 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import generate_latest
 
 from serving.accounting.facade import Accounting
-from serving.accounting.refusals import admin_only
+from serving.accounting.refusals import admin_only, metrics_only
 from serving.errors import ApiError
 from serving.ledger.records import TIMELINE_KEPT_S, Key
 from serving.monitoring.metrics import Scrape
@@ -37,6 +37,8 @@ def build_router(accounting: Accounting) -> APIRouter:
     def add(path: str, handler: Handler) -> None:
         async def guarded(request: Request) -> Response:
             key = await accounting.authenticate(request.headers.get("authorization"))
+            if key and key.metrics_only and handler is not _metrics:
+                raise metrics_only()
             try:
                 return await handler(accounting, request, key)
             except InputError as error:
@@ -54,7 +56,7 @@ def build_router(accounting: Accounting) -> APIRouter:
 
 
 def _confined_to(key: Key | None) -> int | None:
-    return None if key is None or key.admin else key.id
+    return None if key is None or key.admin or key.metrics_only else key.id
 
 
 def _json(content: Any) -> Response:

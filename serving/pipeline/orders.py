@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from serving.accounting.refusals import admin_only, refuse_budgeted
+from serving.accounting.refusals import admin_only, refuse_budgeted, refuse_model
 from serving.accounting.stored import StoredResponses
 from serving.api.caller import Caller
 from serving.api.dialects import Json
@@ -41,11 +41,12 @@ async def prepare(
 ) -> Order:
     dialect, size_bytes = request.dialect, len(request.data)
     history: Stored | None = None
-    rough = not quote and not (request.key and request.key.budget)  # quotes and reservations need exact counts
+    rough = not quote and not (request.key and request.key.budgeted)  # quotes and reservations need exact counts
 
     def read() -> tuple[Model, Json, Order | None]:
         body = intake.parse(request.data)
-        model = models.find(body.get("model"))
+        # The operator chose the model that writes summaries.
+        model = permitted(request.key if request.summarizes is None else None, models, body.get("model"))
         if may_hold_video(request.data):
             if dialect.takes_video and has_video(body.get(dialect.prompt_field)):
                 return model, body, None
@@ -72,6 +73,16 @@ async def prepare(
     return order
 
 
+def permitted(key: Key | None, models: Models, name: object) -> Model:
+    """The model that a request names. A key is not told of models that it may not use."""
+    if name is not None:
+        refuse_model(key, name)
+    model = models.find(name)
+    if name is None:
+        refuse_model(key, model.name)
+    return model
+
+
 async def continued(body: Json, key: Key | None, stored: StoredResponses) -> Stored | None:
     """The stored response that a request continues, which must be its key's own."""
     if body.get("conversation") and key is not None and not key.admin:
@@ -83,7 +94,7 @@ def _order(request: Request, body: Json, model: Model, plan: Plan, history: Stor
     dialect, key, reserved = request.dialect, request.key, plan.input_tokens + plan.spare_tokens
     if request.summarizes is not None:
         plan.conversation, plan.summarizer = request.summarizes, None
-    if key is not None and key.budget is not None:
+    if key is not None and key.budgeted:
         if name := dialect.uncountable(body):
             raise cannot_count(name)
         if "tokens_estimated" in plan.warnings:

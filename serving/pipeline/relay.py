@@ -6,7 +6,7 @@ from urllib.parse import parse_qs, quote
 import aiohttp
 import orjson
 
-from serving.accounting.refusals import admin_only, refuse_budgeted
+from serving.accounting.refusals import admin_only, refuse_budgeted, refuse_model
 from serving.api.caller import Caller
 from serving.api.dialects import Json
 from serving.api.request import Request
@@ -15,7 +15,7 @@ from serving.engines.replica import NeverSent, Replica, returned_headers
 from serving.errors import ApiError, invalid
 from serving.ledger.records import Stored
 from serving.pipeline import Pipeline
-from serving.pipeline.orders import continued
+from serving.pipeline.orders import continued, permitted
 from serving.preparing.video.parts import NO_VIDEO, hides_video
 
 _READING = ("GET", "HEAD", "OPTIONS")
@@ -46,7 +46,11 @@ async def relay(pipeline: Pipeline, request: Request, caller: Caller) -> None:
         stored = await continued(body, request.key, pipeline.stored) or stored
     name = body.get("model") or [None, *parse_qs(request.query).get("model", ())][-1]
     holders = [model for model in models.values() if stored and stored.upstream in model.replicas]
-    model = next(iter(holders or models.values())) if name is None else models.find(name)
+    model = next(iter(holders or models.values())) if name is None else permitted(request.key, models, name)
+    if data and not body:  # it may name any model that the engine has
+        refuse_model(request.key, None)
+    elif name is None and stored is None:
+        refuse_model(request.key, model.name)
     if "model" in body and model.config.upstream_model not in (None, name):
         request = request._replace(data=orjson.dumps(body | {"model": model.config.upstream_model}))
     holder = model.replicas.get(stored.upstream or "") if stored else None

@@ -5,6 +5,7 @@ from urllib.parse import parse_qs
 
 import orjson
 
+from serving.accounting.refusals import refuse_model
 from serving.api.caller import Caller
 from serving.api.dialects import CHAT, DIALECTS, Dialect, Json
 from serving.api.request import Request
@@ -42,14 +43,16 @@ def _dialect(request: Request, body: Json) -> Dialect:
 
 
 async def list_models(pipeline: Pipeline, request: Request, caller: Caller) -> None:
-    if list(pipeline.models) == [ANY_MODEL]:
+    allowed = request.key.models if request.key else None
+    if list(pipeline.models) == [ANY_MODEL] and allowed is None:
         return await relay(pipeline, request, caller)
     entries: dict[str, Json] = {}
     for name, model in pipeline.models.items():
         own = {"object": "model", "created": 0, "owned_by": "sweetspot", **model.entry, "id": name}
         served = [entry for each in model.replicas.values() for entry in each.served] if name == ANY_MODEL else [own]
-        entries |= {entry["id"]: entry for entry in served}
+        entries |= {entry["id"]: entry for entry in served if allowed is None or entry["id"] in allowed}
     wanted = request.path.removeprefix("/models")[1:]
     if wanted and wanted not in entries:
+        refuse_model(request.key, wanted)
         raise pipeline.models.unknown(wanted)
     return await caller.answer(200, orjson.dumps(entries.get(wanted, {"object": "list", "data": [*entries.values()]})))

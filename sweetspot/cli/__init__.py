@@ -20,6 +20,7 @@ _COMMANDS = {
     "fit": "Fit a profile to measured runs.",
     "serve": "Run the OpenAI-compatible gateway.",
     "keys": "Add, list and revoke API keys and their budgets.",
+    "teams": "Set and list the budgets and rate limits of teams.",
     "report": "Report the energy in a ledger.",
     "savings": "Show what a ledger's traffic saved, and what would save more.",
     "simulate": "Replay a request log under each scheduling policy.",

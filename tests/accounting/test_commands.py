@@ -10,6 +10,7 @@ from random import Random
 import pytest
 
 from serving.ledger.cells import SUMS
+from serving.ledger.database import opened
 from serving.ledger.records import Amendment
 from sweetspot.cli import main
 from tests.accounting.books import add_key, balance, commit, row
@@ -66,6 +67,30 @@ def test_the_life_of_a_key(run, ledger):
     assert "no key named 'bob'" in run("keys", "revoke", "bob", *at, status=2)
 
 
+def test_a_change_keeps_what_it_does_not_name(run, ledger):
+    at, wanted = ("--ledger", ledger), ("budget_joules", "budget_period", "budget_unit", "max_in_flight")
+    run("keys", "add", "alice", "--team", "search", "--model", "m", *at)
+    commit_rows(ledger, row(40, key_id=1))
+    for group, change, name in (("keys", "update", "alice"), ("teams", "set", "search")):
+        assert "no budget" in run(group, change, name, "--per", "day", *at, status=2)
+        for options, expected in (
+            ("--budget 2kwh --per month --max-in-flight 4", [7.2e6, "month", "kWh", 4]),
+            ("--budget 3kWh", [10.8e6, "month", "kWh", 4]),
+            ("--per day --no-max-in-flight", [10.8e6, "day", "kWh", None]),
+            ("--no-budget", [None] * 4),
+        ):
+            run(group, change, name, *options.split(), *at)
+            (listed,) = run(group, "list", *at, "--json")[group]
+            assert [listed[field] for field in wanted] == expected and listed["spent_joules"] == 40
+            assert ("kWh" in run(group, "list", *at)) == (expected[2] == "kWh")
+    assert balance(ledger)["models"] == ["m"]
+
+
+def commit_rows(ledger, *rows):
+    with opened(ledger) as database:
+        commit(database, rows=list(rows))
+
+
 def test_several_commands_can_make_the_same_ledger_at_once(run, ledger):
     command = [sys.executable, "-m", "sweetspot", "keys", "add", "--ledger", ledger]
     processes = [subprocess.Popen([*command, name], stdout=subprocess.DEVNULL) for name in "abc"]
@@ -85,6 +110,10 @@ def test_several_commands_can_make_the_same_ledger_at_once(run, ledger):
         (["keys", "add", " "], "blank"),
         (["keys", "add", "a\nb"], "control character"),
         (["keys", "add", "a", "--team", "\udcff"], "invalid text"),
+        *((["keys", "add", name], "invisible") for name in ("ops\u200b", "\u202eops", "o\u00a0ps", "ops ", "\u3164")),
+        (["keys", "add", "a", "--team", "t\ufeff"], "invisible"),
+        (["keys", "add", "a", "--admin", "--metrics-only"], "give one"),
+        (["teams", "set", "a", "--budget", "1J", "--no-budget"], "both set and removed"),
         (["keys", "update", "a"], "nothing to change"),
         (["keys", "list"], "no ledger at"),
         (["report"], "no ledger at"),

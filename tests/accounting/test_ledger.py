@@ -127,6 +127,23 @@ def test_concurrent_writers_share_budgets_without_overspending_or_deadlock(ledge
     ] * 2
 
 
+def test_concurrent_writers_share_a_teams_budget(ledger, database):
+    for name in ("alice", "bob", "carol"):
+        add_key(ledger, name, team="search")
+    commit(database, rows=[row(100, key_id=3)])
+    keys.change_team(database, "search", budget_joules=500.0)
+
+    def spend(key_id):
+        with closing(Store(database, str(key_id), 30)) as store:
+            while isinstance(store.commit(Batch(claims=[bid := claim(7, key_id)]))[0], Grant):
+                store.commit(Batch(rows=[row(7, id=bid.id, key_id=key_id, reserved_joules=7)]))
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(spend, (1, 2, 3)))
+    (team,) = database.read(lambda connection: keys.list_teams(connection, time.time()))
+    assert (team["spent_joules"], team["reserved_joules"], totals(ledger)["energy_joules"]) == (499, 0, 499)
+
+
 def test_a_budget_starts_afresh_each_period_and_a_late_charge_stays_in_its_own(ledger, database, monkeypatch):
     add_key(ledger, joules=100, period="hour")
     hour = 500_000 * 3600

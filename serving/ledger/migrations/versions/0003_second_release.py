@@ -37,6 +37,20 @@ def upgrade() -> None:
     _create("windows", {"upstream": Text, "place": Integer}, model=Text, fields=Text)
     _create("setups", {"model": Text, "since": Double}, fields=Text)
     _create("refusals", {"hour": Integer, "key_id": Integer, "code": Text, "shadow": Boolean}, requests=BigInteger)
+    _add_teams()
+
+
+def _add_teams() -> None:
+    limits: dict[str, Any] = {"budget_unit": Text, "requests_per_minute": Integer, "max_in_flight": Integer}
+    for name, kind in (limits | {"models": Text, "metrics_only": Boolean}).items():
+        op.add_column("sweetspot_keys", Column(name, kind))
+    _create("teams", {"name": Text}, revision=Integer, spent_joules=Double)
+    for name, kind in (limits | {"budget_joules": Double, "budget_period": Text, "window_start": Double}).items():
+        op.add_column("sweetspot_teams", Column(name, kind))
+    op.execute(
+        "INSERT INTO sweetspot_teams (name, revision, spent_joules) "
+        "SELECT DISTINCT team, 0, 0.0 FROM sweetspot_keys WHERE team IS NOT NULL"
+    )
 
 
 def _create(table: str, key: dict[str, Any], **others: Any) -> None:

@@ -9,7 +9,7 @@ import aiohttp
 
 from sweetspot.traffic.log import RequestLog
 
-_WORDS = ["time", "year", "people", "way", "day", "man", "thing", "woman", "life", "child", "world", "school", "state"]
+WORDS = ["time", "year", "people", "way", "day", "man", "thing", "woman", "life", "child", "world", "school", "state"]
 _TEMPLATE_TOKENS = 10  # around a question and its answer
 _EXACT = {"ignore_eos": True, "temperature": 0}
 
@@ -35,7 +35,7 @@ async def arrivals(session: aiohttp.ClientSession, model: str, log: RequestLog, 
     async def one(start_s: float, input_tokens: float, output_tokens: float) -> dict[str, float]:
         body = {"model": model, "prompt": _unseen_prompt(int(input_tokens)), "max_tokens": int(output_tokens)}
         await asyncio.sleep(origin_s + start_s - time.monotonic())
-        return await _send(session, "/v1/completions", body | ({"service_tier": "flex"} if flex else {}))
+        return await send(session, "/v1/completions", body | ({"service_tier": "flex"} if flex else {}))
 
     return list(await asyncio.gather(*map(one, log.start_s, log.input_tokens, log.output_tokens)))
 
@@ -46,14 +46,14 @@ async def chats(
     """Chats that each ask again as soon as they are answered. Random weights write no text, so it is scripted."""
 
     def message(role: str, tokens: int) -> dict[str, str]:
-        return {"role": role, "content": " ".join(random.choices(_WORDS, k=tokens))}
+        return {"role": role, "content": " ".join(random.choices(WORDS, k=tokens))}
 
     async def one() -> list[dict[str, float]]:
         messages, timings = [], []
         for _ in range(turns):
             messages.append(message("user", turn_tokens - answer_tokens - _TEMPLATE_TOKENS))
             body = {"model": model, "messages": messages, "max_tokens": answer_tokens}
-            timings.append(await _send(session, "/v1/chat/completions", body))
+            timings.append(await send(session, "/v1/chat/completions", body))
             messages.append(message("assistant", answer_tokens))
         return timings
 
@@ -65,7 +65,7 @@ def _unseen_prompt(tokens: int) -> list[int]:
     return random.choices(range(300, 8000), k=tokens)
 
 
-async def _send(session: aiohttp.ClientSession, path: str, body: dict[str, Any]) -> dict[str, float]:
+async def send(session: aiohttp.ClientSession, path: str, body: dict[str, Any]) -> dict[str, Any]:
     start_s = time.monotonic()
     async with session.post(path, json=body | _EXACT) as response:
         answer = await response.json()
@@ -75,6 +75,7 @@ async def _send(session: aiohttp.ClientSession, path: str, body: dict[str, Any])
     return {
         "latency_s": time.monotonic() - start_s,
         "held_s": answer["energy"].get("held_s") or 0,
+        "energy": answer["energy"],
         "input_tokens": usage["prompt_tokens"],
         "output_tokens": usage["completion_tokens"],
         "cached_tokens": (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,

@@ -70,6 +70,12 @@ def test_one_long_result_does_not_take_all_the_work_with_it(counter):
     assert calls(sent)[-3:] == [8, 9, 99]
 
 
+def test_a_shortened_result_stays_as_it_is_while_the_agent_goes_on(counter):
+    huge = exchange(ROUTES[0], 0, "\n\n".join(words(50, n) for n in range(100)))
+    bodies = [agent(0, then=[*huge, *agent(steps, tokens=(300, 300))["messages"][4:]]) for steps in range(2, 6)]
+    assert len({cut(counter, body, strategy="extract")[0]["messages"][3]["content"] for body in bodies}) == 1
+
+
 def test_a_task_that_leaves_no_room_is_refused_unless_it_may_go(counter):
     body = {"messages": [user(5000, 0), *exchange(ROUTES[0], 0, "Done."), assistant(5, 0), GO_ON]}
     with pytest.raises(ApiError, match="the limit is 4,000"):

@@ -18,25 +18,34 @@ Place = tuple[int, int]
 
 
 class Extract(Turns):
-    _room = math.inf
+    _room = _most_tokens = math.inf
 
     def outline(self, fixed_tokens: int) -> list[Message]:
         """A message that will be shortened must not push its whole turn out."""
         outline, room = super().outline(fixed_tokens), self.gate.longest_input(self.tokens) or math.inf
         most = (room - fixed_tokens - sum(m.tokens for m in outline if m.role in PINNED_ROLES)) / 3
         shrunk = [m if m.role in PINNED_ROLES else m._replace(tokens=min(m.tokens, max(most, 1))) for m in outline]
-        self._room = math.inf if shrunk == outline else room
+        self._room, self._most_tokens = math.inf if shrunk == outline else room, most
         return shrunk
 
     def shorten(self, fitted: Fitted, gate: Gate) -> Fitted:
         tokens = fitted.size.tokens
         over = tokens > self._room and not gate.has_room(tokens, fitted.cached_tokens)
-        if over and (shorter := _shorten(self.chat, fitted.edit, tokens, self._room, self.counter)):
+        most = self._most_tokens if over and self._has_read_a_huge_result(fitted.edit.kept) else math.inf
+        if over and (shorter := _shorten(self.chat, fitted.edit, tokens, self._room, most, self.counter)):
             return Fitted(*shorter, cached_tokens=0)
         return fitted
 
+    def _has_read_a_huge_result(self, kept: list[int]) -> bool:
+        """It then shrinks to a fixed size. Filling the room anew on each of an agent's turns would defeat the cache."""
+        messages = [self.chat.messages[i] for i in kept]
+        last_reply = max((i for i, message in enumerate(messages) if message["role"] == "assistant"), default=0)
+        return any(m["role"] == "tool" and self.counter.message(m) > self._most_tokens for m in messages[:last_reply])
 
-def _shorten(chat: Chat, edit: Edit, tokens: int, room: float, counter: Counter) -> tuple[Edit, Count] | None:
+
+def _shorten(
+    chat: Chat, edit: Edit, tokens: int, room: float, most_tokens: float, counter: Counter
+) -> tuple[Edit, Count] | None:
     """New content for some of the messages that stay, which have `tokens`, and the count; None if they cannot fit."""
     messages, kept = chat.messages, edit.kept
     texts = {
@@ -50,7 +59,7 @@ def _shorten(chat: Chat, edit: Edit, tokens: int, room: float, counter: Counter)
     asker = max((i for i in kept if messages[i]["role"] == "user"), default=None)
     text_room = room - (tokens - sum(sizes.values()))
     for _ in range(_ATTEMPTS):
-        level = fair_share(list(sizes.values()), text_room)
+        level = min(fair_share(list(sizes.values()), text_room), max(most_tokens, _LEAST_TOKENS))
         if level < _LEAST_TOKENS:
             return None
         asked = [place for place in texts if place[0] == asker]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from serving.config import AccountingSettings
 from serving.ledger.records import Row
-from serving.metering.correction import Correction
+from serving.metering.correction import Correction, bounded
 from serving.metering.learning import Learning
 from serving.metering.load import Load
 from serving.metering.sources import Source
@@ -35,7 +35,7 @@ class Account:
     def expected_joules(self, pricing: Pricing, usage: Usage) -> float:
         """By all that the meter has shown: the learned profile, or else the configured one times the correction."""
         if learned := self.learned:
-            return pricing._replace(cost=learned.energy).of(usage)
+            return bounded(pricing._replace(cost=learned.energy).of(usage), pricing.of(usage))
         return pricing.of(usage) * self.correction.factor
 
     def ended_joules(
@@ -55,7 +55,7 @@ class Account:
         joules = _timed_joules(profile, pricing, usage, real_s)
         if learned is None:
             return joules, joules * self.correction.factor
-        return joules, _timed_joules(learned, pricing, usage, None if paced else real_s)
+        return joules, bounded(_timed_joules(learned, pricing, usage, None if paced else real_s), joules)
 
 
 def _seconds(profile: Profile, pricing: Pricing, usage: Usage) -> float:

@@ -17,6 +17,7 @@ from sweetspot.learning.windows import Stay, Window, Windows
 # After that, those still running are weighed as if they wrote at the speed of the recent ones.
 PATIENCE_S = 10.0
 STUCK_S = 120.0  # an idle GPU draws power too; dcgm-exporter refreshes every 30 s by default
+_STALE_S = 1.0  # how much older than the reading before it a counter's value may have been
 
 # For a profile with no times: a prompt token takes this fraction of an output token's time.
 _PROMPT_TOKEN_TIME = 1 / 200
@@ -63,6 +64,10 @@ class Attributor:
 
     def __init__(self, idle_watts: float | None, now_s: float, energy_joules: float | None) -> None:
         self.idle_watts = idle_watts
+        self.most_watts = math.inf
+        """More than the GPUs can draw."""
+        self.problem = ""
+        """Why the latest interval has no energy, if the counter was read."""
         self._idle_joules = self._idle_s = 0.0
         self._tokens_per_s = _FIRST_TOKENS_PER_S
         self._flights: dict[Flight, None] = {}  # in the order of their starts
@@ -102,6 +107,10 @@ class Attributor:
         drawn = None
         if energy_joules is not None and last is not None and energy_joules > last and not self._stuck:
             drawn = energy_joules - last
+        self.problem = "Its counter stands still or went back."
+        if drawn is not None and drawn > self.most_watts * (time_s - self._last_s + _STALE_S):
+            self.problem = f"It showed {drawn:,.0f} J in {time_s - self._last_s:.1f} s, which its GPUs cannot draw."
+            drawn = None
         self._stuck = self._stuck and energy_joules == last
         interval = Interval(self._last_s, time_s, drawn)
         self._last_s, self._last_joules = time_s, energy_joules

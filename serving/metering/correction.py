@@ -1,6 +1,12 @@
 """Learn how far a profile is from the meter."""
 
 _EVIDENCE_S = 2.0  # of requests' time: twenty updates of NVML's counter
+_MOST_FACTOR = 20.0
+
+
+def bounded(joules: float, profile_joules: float) -> float:
+    """What is learned may differ from the configured profile by this much. Beyond it, the meter is likelier wrong."""
+    return min(max(joules, profile_joules / _MOST_FACTOR), profile_joules * _MOST_FACTOR)
 
 
 class Correction:
@@ -22,10 +28,10 @@ class Correction:
         elapsed_s = 0.0 if self._latest_s is None else max(0.0, now_s - self._latest_s)
         kept = 0.5 ** (elapsed_s / self._half_life_s)
         self._latest_s = now_s
-        self._metered_joules = self._metered_joules * kept + metered_joules
+        self._metered_joules = self._metered_joules * kept + min(metered_joules, profile_joules * _MOST_FACTOR)
         self._profile_joules = self._profile_joules * kept + profile_joules
         # Evidence fades too, so that one short request after a quiet night does not set the factor by itself.
         self._seen_s = self._seen_s * kept + duration_s
         if self._seen_s >= _EVIDENCE_S and self._profile_joules > 0 and self._metered_joules > 0:
-            self.factor = self._metered_joules / self._profile_joules
+            self.factor = bounded(self._metered_joules / self._profile_joules, 1.0)
             self.learnt = True

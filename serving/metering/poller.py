@@ -13,6 +13,8 @@ from sweetspot import InputError
 from sweetspot.measuring.meters import Meter, MeterError, open_meter
 
 _LAST_READING_S = 5.0
+_MOST_WATTS_A_GPU = 2500  # well above any GPU's power limit
+_MOST_GPUS = 16  # behind a meter that does not say how many it counts
 
 
 @dataclass
@@ -25,6 +27,7 @@ class Poller:
     _on_reading: Callable[[float, float | None, str | None], None]
     _loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     _stopping: threading.Event = field(default_factory=threading.Event)
+    most_watts: float = math.inf
     _meter: Meter | None = None
     _thread: threading.Thread | None = None
 
@@ -54,6 +57,10 @@ class Poller:
                     f"The meters of the upstreams {owner} and {self._name} both count {device}, which would be charged "
                     "twice. List each one's own GPUs, or give both the very same meter."
                 )
+        facts = meter.describe()
+        self.most_watts = 2 * (facts.get("power_limit_watts") or 0) or _MOST_WATTS_A_GPU * facts.get(
+            "gpu_count", _MOST_GPUS
+        )
         self._meter = meter
         return meter
 

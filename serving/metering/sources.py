@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 
 from serving.ledger.records import TIMELINE_STEP_S, Batch, MeterHour, Row, TimelineStep
-from serving.metering.attributor import PATIENCE_S, Attributor, Flight
+from serving.metering.attributor import PATIENCE_S, Attributor, Flight, Interval
 from serving.metering.history import Series
 from serving.metering.learning import Learning
 from serving.metering.load import Load
@@ -89,9 +89,9 @@ class Source:
         self._heard_s = time.monotonic()
         if self.attributor is None:
             self.attributor = Attributor(self._idle_watts, time_s, energy_joules)
-        elif interval := self.attributor.read(time_s, energy_joules):
+        elif interval := self._read(self.attributor, time_s, energy_joules):
             if interval.energy_joules is None:
-                problem = problem or "Its counter stands still or went back."
+                problem = problem or self.attributor.problem
             else:
                 self._note_power(interval.start_s, interval.end_s, interval.energy_joules)
             self._share_out(self.attributor, PATIENCE_S)
@@ -99,6 +99,11 @@ class Source:
             if self.healthy:
                 logger.warning("The meter of %s failed, so its requests stay estimated. %s", self.name, problem)
             self.healthy, self.watts = False, None
+
+    def _read(self, attributor: Attributor, time_s: float, energy_joules: float | None) -> Interval | None:
+        assert self._poller is not None
+        attributor.most_watts = self._poller.most_watts
+        return attributor.read(time_s, energy_joules)
 
     def _note_power(self, start_s: float, end_s: float, joules: float) -> None:
         if not self.healthy:

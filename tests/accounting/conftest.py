@@ -1,10 +1,11 @@
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
 from serving.ledger.database import opened
 from tests.accounting.programs import Cluster, postgres_folder, require
 from tests.accounting.rig import Gateway, SimulatedEngine
+from tests.gateway.harness import Site
 
 
 @pytest.fixture(scope="package")
@@ -43,3 +44,10 @@ def engines():
 def gateways(tmp_path):
     with ExitStack() as stack:
         yield lambda *models, **accounting: stack.enter_context(Gateway(tmp_path, models, accounting))
+
+
+@pytest.fixture
+def site():
+    """Gateways in this process."""
+    with closing(Site()) as site:
+        yield site

@@ -3,19 +3,10 @@
 import time
 from contextlib import closing
 
-import pytest
-
 from serving.metering.history import MeterHour, Series
 from tests.accounting.books import add_key, balance, totals
 from tests.accounting.programs import Cable
-from tests.gateway.harness import Site, until
-
-
-@pytest.fixture
-def site():
-    site = Site()
-    yield site
-    site.close()
+from tests.gateway.harness import until
 
 
 def bearer(secret):

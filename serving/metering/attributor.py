@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from serving.ledger.records import Row
-from serving.policy.attribution import COUNTER_LAG_S, Work, split
+from serving.policy.attribution import COUNTER_LAG_S, Work, covered_s, split
 from serving.policy.pricing import Usage
 from sweetspot import Profile
 from sweetspot.learning.windows import Stay, Window, Windows
@@ -24,6 +24,7 @@ _PROMPT_TOKEN_TIME = 1 / 200
 _FIRST_TOKENS_PER_S = 50.0
 _SPEED_SMOOTHING = 0.1
 _IDLE_MEMORY_S = 60.0
+_BUSY = 0.9  # of an interval
 
 
 @dataclass(slots=True, eq=False)
@@ -66,6 +67,8 @@ class Attributor:
         self.idle_watts = idle_watts
         self.most_watts = math.inf
         """More than the GPUs can draw."""
+        self.slow_s = math.inf
+        """Over a longer interval than this, the meter cannot tell a burst's energy from the idle time around it."""
         self.problem = ""
         """Why the latest interval has no energy, if the counter was read."""
         self._idle_joules = self._idle_s = 0.0
@@ -74,7 +77,7 @@ class Attributor:
         self._intervals: deque[Interval] = deque()
         self._last_s = now_s
         self._last_joules = energy_joules
-        self._stuck = False
+        self._stuck = self._was_busy = False
         self._windows = Windows()
         self._windows.metered(now_s, None)
 
@@ -115,7 +118,7 @@ class Attributor:
         interval = Interval(self._last_s, time_s, drawn)
         self._last_s, self._last_joules = time_s, energy_joules
         self._intervals.append(interval)
-        self._windows.metered(time_s, drawn)
+        self._windows.metered(time_s, drawn if time_s - interval.start_s <= self.slow_s else None)
         return interval
 
     def attribute(self, now_s: float, patience_s: float = PATIENCE_S) -> Iterator[Attributed]:
@@ -148,8 +151,13 @@ class Attributor:
         else:
             work = [flight.work or self._work_so_far(flight, now_s, len(flights)) for flight in flights]
             shares, idle_joules = split(energy_joules, start_s, end_s, work, self.idle_watts)
+            # A slow counter's value is also up to an interval old, so the one before must have been as busy.
+            spans = [(max(each.start_s, start_s), min(each.end_s, end_s)) for each in work]
+            slow = end_s - start_s > self.slow_s
+            was_busy, self._was_busy = self._was_busy, not slow or covered_s(spans) >= _BUSY * (end_s - start_s)
             for flight, share in zip(flights, shares, strict=True):
                 flight.joules += share
+                flight.whole &= not slow or (was_busy and self._was_busy)
             if not flights and end_s > start_s:
                 kept = math.exp((start_s - end_s) / _IDLE_MEMORY_S)
                 self._idle_joules = self._idle_joules * kept + energy_joules

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from serving.faults import Fault
 from serving.ledger.records import TIMELINE_STEP_S, Batch, MeterHour, Row, TimelineStep
 from serving.metering.attributor import PATIENCE_S, Attributor, Flight, Interval
 from serving.metering.history import Series
@@ -14,6 +15,8 @@ from serving.metering.load import Load
 from serving.metering.poller import Poller
 
 logger = logging.getLogger("sweetspot.meter")
+
+SLOW_S = 3.0
 
 
 class Source:
@@ -31,6 +34,10 @@ class Source:
         self.totals = MeterHour()
         self.watts: float | None = None
         self.healthy = True
+        self.refresh_s: float | None = None
+        """The time between the counter's last two values."""
+        self._interval_s = 0.0
+        self._slow = Fault("A slow meter refreshes often enough again.")
         self.attributor: Attributor | None = None
         self.learning: Learning | None = None
         self._on_metered = on_metered
@@ -69,6 +76,7 @@ class Source:
     async def start(self, interval_s: float, owners: dict[str, str]) -> None:
         """Open the meter, if there is one, and wait for its first reading."""
         if self.meter is not None and self._poller is None:
+            self._interval_s = interval_s
             self._poller = Poller(self.meter, self.name, owners, self._take)
             await self._poller.start(interval_s)
 
@@ -103,7 +111,19 @@ class Source:
     def _read(self, attributor: Attributor, time_s: float, energy_joules: float | None) -> Interval | None:
         assert self._poller is not None
         attributor.most_watts = self._poller.most_watts
-        return attributor.read(time_s, energy_joules)
+        attributor.slow_s = self._interval_s + SLOW_S
+        interval = attributor.read(time_s, energy_joules)
+        if interval and interval.energy_joules is not None:
+            self.refresh_s = interval.end_s - interval.start_s
+            if self.refresh_s <= attributor.slow_s:
+                self._slow.subside()
+            else:
+                self._slow.begin(
+                    f"The meter of {self.name} took {self.refresh_s:.0f} s to refresh, which is too slow to tell bursts "
+                    "from idle time. Requests stay estimated unless the GPUs are busy throughout. "
+                    "Start dcgm-exporter with --collect-interval 1000."
+                )
+        return interval
 
     def _note_power(self, start_s: float, end_s: float, joules: float) -> None:
         if not self.healthy:

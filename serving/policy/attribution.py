@@ -38,15 +38,15 @@ def split(energy_joules: float, start_s: float, end_s: float, work: Sequence[Wor
     """
     since = start_s - COUNTER_LAG_S
     spans = [(max(w.start_s, since), min(w.end_s, end_s)) for w in work]
-    busy_s = _covered_s(spans)
+    busy_s = covered_s(spans)
     if busy_s == 0:
         return Split([0.0] * len(work), energy_joules)
     if duties := [w.duty for w, (a, b) in zip(work, spans, strict=True) if w.duty < 1 and b > a]:
-        paced_s = busy_s - _covered_s([span for w, span in zip(work, spans, strict=True) if w.duty >= 1])
+        paced_s = busy_s - covered_s([span for w, span in zip(work, spans, strict=True) if w.duty >= 1])
         busy_s -= paced_s * (1 - sum(duties) / len(duties))
 
     decoding = [(max(w.first_token_s, since), min(w.end_s, end_s)) for w in work]
-    decoding_s = _covered_s(decoding)
+    decoding_s = covered_s(decoding)
     concurrency = sum(b - a for a, b in decoding if b > a) / decoding_s if decoding_s else 1.0
     weights = [
         w.prefill_joules * _part(w.start_s, w.first_token_s, since, end_s)
@@ -69,7 +69,7 @@ def _part(start_s: float, end_s: float, since_s: float, until_s: float) -> float
     return max(0.0, min(end_s, until_s) - max(start_s, since_s)) / (end_s - start_s)
 
 
-def _covered_s(spans: list[tuple[float, float]]) -> float:
+def covered_s(spans: list[tuple[float, float]]) -> float:
     covered, reached = 0.0, -math.inf
     for start, end in sorted(spans):
         if end > (start := max(start, reached)):

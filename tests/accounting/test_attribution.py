@@ -138,6 +138,18 @@ def test_a_slow_counter_is_waited_for():
     assert flight.whole and flight.joules == pytest.approx(1000, rel=0.01)
 
 
+def test_a_slow_counter_meters_only_steady_load():
+    bench, flights = Bench(), []
+    bench.attributor.slow_s = 3
+    for busy_s in (2, 30, 30, 30, 2):
+        flights.append(bench.begin())
+        bench.run(busy_s - 0.5, 0)
+        bench.end(flights[-1])
+        bench.run(30.25 - busy_s, 0)
+        bench.run(0.25, 4 * 3800)
+    assert [flight.whole for flight in flights] == [False, False, True, True, False]
+
+
 def test_the_correction_waits_for_evidence_and_then_follows_a_change():
     correction = Correction(half_life_s=10)
     correction.learn(10, 500, 0.1, 0)

@@ -1,5 +1,7 @@
 """Meters that lie, meters that are slow, and meters that two gateways read."""
 
+import time
+
 import pytest
 
 from serving.metering.correction import Correction
@@ -43,3 +45,14 @@ def test_the_correction_is_bounded_and_soon_recovers(metered_joules, factor):
     for second in range(100):
         correction.learn(100, 100, 1, second)
     assert correction.factor == pytest.approx(1, abs=0.2)
+
+
+def test_a_burst_on_a_slow_exporter_stays_estimated(metered, engines, sqlite_ledger, caplog, monkeypatch):
+    monkeypatch.setattr("serving.metering.sources.SLOW_S", 0.5)
+    engine = engines()
+    engine.counter = lambda: 1e6 + 200 * int(time.monotonic())
+    gateway = metered(engine, sqlite_ledger)
+    until(lambda: "too slow" in caplog.text)
+    ask(gateway, max_tokens=20)
+    until(lambda: (totals(sqlite_ledger)["meter"] or {}).get("withheld_joules"))
+    assert (rows(sqlite_ledger)[0]["method"], caplog.text.count("too slow")) == ("estimated", 1)

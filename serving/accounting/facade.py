@@ -16,7 +16,7 @@ from serving.errors import ApiError
 from serving.faults import Fault
 from serving.ledger.budgets import Claim, Denial
 from serving.ledger.gateways import new_id
-from serving.ledger.records import NO_KEY, Amendment, Batch, Key, Refusal, Row
+from serving.ledger.records import NO_KEY, Amendment, Batch, Key, Lease, Refusal, Row, Tenant
 from serving.metering.accounts import Metering
 from serving.policy.pricing import Pricing, Usage
 from sweetspot import Profile
@@ -45,6 +45,7 @@ class Accounting:
         self._unreadable = Fault("The ledger can be read again.")
         # Its own threads, so that slow reports cannot hold up the keys or the gateway's other work.
         self._readers = ThreadPoolExecutor(2, "ledger-reader")
+        self._renewer = ThreadPoolExecutor(1, "ledger-leases")
 
     async def start(self) -> None:
         """Open the ledger and the meters. Raises `InputError` if one cannot be opened."""
@@ -52,7 +53,7 @@ class Accounting:
             if self.settings.ledger is not None:
                 self._open_ledger(self.settings.ledger)
             await self._restore_learning()
-            await self.metering.start()
+            await self.metering.start(self._renew if self._database else None)
         except BaseException:
             await self.stop()
             raise
@@ -67,7 +68,8 @@ class Accounting:
             source.tick(self.writer.pending if self.writer else None)
         if self.writer:
             await self.writer.close()
-        self._readers.shutdown(wait=False, cancel_futures=True)
+        for threads in (self._readers, self._renewer):
+            threads.shutdown(wait=False, cancel_futures=True)
         if self._database:
             self._database.close()
 
@@ -183,6 +185,18 @@ class Accounting:
                 with self._database.reading() as connection:
                     learning.restore(windows_of(connection, learning.upstream, learning.model))
         await self.metering.refit()
+
+    async def _renew(self, tenant: Tenant) -> Lease | None:
+        from sqlalchemy.exc import SQLAlchemyError
+
+        from serving.ledger.leases import renew
+
+        assert self._database is not None
+        running = asyncio.get_running_loop().run_in_executor(self._renewer, renew, self._database, tenant)
+        try:
+            return await asyncio.wait_for(running, self.settings.ledger_timeout_s)
+        except (SQLAlchemyError, TimeoutError):  # the writer reports the outage
+            return None
 
     def _metered(self, row: Row, joules: float) -> None:
         self.tally.totals[row.key_id, row.model].amend(row, joules)

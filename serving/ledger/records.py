@@ -10,6 +10,7 @@ from serving.ledger.budgets import Budget, Claim
 
 NO_KEY = 0  # the key id of requests served while no key existed
 KEY_CACHE_S = 0.25  # how old a gateway's copy of the keys may be
+LEASE_S = 15.0  # how long a meter stays with an owner that has fallen silent
 TIMELINE_STEP_S = 5
 TIMELINE_KEPT_S = 86400
 KEY_TRUNCATION = ("max_input_tokens", "max_joules", "max_joules_per_token", "strategy", "keep_first")
@@ -173,6 +174,29 @@ class Refusal(NamedTuple):
     key_id: int
     code: str
     shadow: bool
+
+
+Marks = list[tuple[float, float]]
+"""Times, each with the seconds that a gateway's requests had spent on some GPUs by then."""
+
+
+class Tenant(NamedTuple):
+    """A gateway that reads a meter. `accounted_at` is up to when it has put the meter's time in the ledger."""
+
+    holder: str
+    devices: tuple[str, ...]
+    marks: Marks
+    accounted_at: float | None
+    leaving: bool
+
+
+class Lease(NamedTuple):
+    """`owned_since` is None unless the tenant owns the meter. `others` are the other tenants, of whom some live."""
+
+    owned_since: float | None
+    accounted_at: float | None
+    others: dict[str, Marks]
+    living: set[str]
 
 
 class Amendment(NamedTuple):

@@ -105,6 +105,17 @@ usage = _table("sweetspot_usage", _CELL, *_columns(Totals, but=("stated_joules",
 
 meters = _table("sweetspot_meters", {"hour": Integer, "gateway": Text, "source": Text}, *_columns(MeterHour))
 
+# Who reads each GPU's meter. See `leases.py`.
+leases = _table(
+    "sweetspot_leases",
+    {"device": Text, "holder": Text},
+    Column("renewed_at", Double, nullable=False),
+    Column("gone", Boolean, nullable=False),
+    Column("marks", Text, nullable=False),
+    Column("owned_since", Double),
+    Column("accounted_at", Double),
+)
+
 # What the dashboard draws. Rows are deleted after a day.
 timeline = _table("sweetspot_timeline", {"start": BigInteger, "gateway": Text, "source": Text}, *_columns(TimelineStep))
 

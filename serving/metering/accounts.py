@@ -10,6 +10,7 @@ from serving.metering.correction import Correction, bounded
 from serving.metering.learning import Learning
 from serving.metering.load import Load
 from serving.metering.sources import Source
+from serving.metering.tenancy import Renew
 from serving.policy.pricing import Pricing, Usage
 from sweetspot import Profile
 from sweetspot.power import extra_joules
@@ -88,10 +89,10 @@ class Metering:
             self.accounts[replica] = Account(replica, source, load, Correction(self._settings.correction_half_life_s))
         self.accounts[replica].profiles[model] = profile
 
-    async def start(self) -> None:
+    async def start(self, renew: Renew | None) -> None:
         """Open the meters that are not open yet. Raises `InputError` for one that is set up wrongly."""
         for source in self.sources:
-            await source.start(self._settings.meter_interval_s, self._owners)
+            await source.start(self._settings.meter_interval_s, self._owners, renew)
 
     def begin_learning(self) -> list[Learning]:
         """For each meter that counts one model on one replica. Several models' work cannot be told apart."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
@@ -58,6 +58,8 @@ class Attributed(NamedTuple):
     interval: Interval
     idle_joules: float
     landed: list[Flight]
+    others_joules: float = 0.0
+    """The part of other gateways' requests."""
 
 
 class Attributor:
@@ -69,6 +71,8 @@ class Attributor:
         """More than the GPUs can draw."""
         self.slow_s = math.inf
         """Over a longer interval than this, the meter cannot tell a burst's energy from the idle time around it."""
+        self.others_s: Callable[[float, float], float | None] = lambda start_s, end_s: 0.0
+        """The seconds of other gateways' requests in an interval. None makes its energy unknown."""
         self.problem = ""
         """Why the latest interval has no energy, if the counter was read."""
         self._idle_joules = self._idle_s = 0.0
@@ -99,8 +103,11 @@ class Attributor:
         """End a flight on which the engine did no work."""
         flight.work = Work(now_s, now_s, now_s, 0.0, 0.0, 0.0)
 
-    def read(self, time_s: float, energy_joules: float | None) -> Interval | None:
-        """Take a reading of the counter, or None for a failure. Returns the interval that it closes, if any."""
+    def read(self, time_s: float, energy_joules: float | None, *, alone: bool = True) -> Interval | None:
+        """Take a reading of the counter, or None for a failure. Returns the interval that it closes, if any.
+
+        Nothing is learned from it unless this gateway is `alone` on the GPUs.
+        """
         last = self._last_joules
         if energy_joules is not None and energy_joules == last:
             # The counter has not been refreshed; the energy of this time is still to come.
@@ -118,12 +125,14 @@ class Attributor:
         interval = Interval(self._last_s, time_s, drawn)
         self._last_s, self._last_joules = time_s, energy_joules
         self._intervals.append(interval)
-        self._windows.metered(time_s, drawn if time_s - interval.start_s <= self.slow_s else None)
+        self._windows.metered(time_s, drawn if alone and time_s - interval.start_s <= self.slow_s else None)
         return interval
 
-    def attribute(self, now_s: float, patience_s: float = PATIENCE_S) -> Iterator[Attributed]:
-        """Split every interval that need not wait any longer."""
-        until_s = max(self._running_since_s(), now_s - patience_s)
+    def attribute(
+        self, now_s: float, patience_s: float = PATIENCE_S, known_s: float = math.inf
+    ) -> Iterator[Attributed]:
+        """Split every interval that need not wait any longer. What other gateways did is known up to `known_s`."""
+        until_s = max(min(self._running_since_s(), known_s), now_s - patience_s)
         while self._intervals and self._intervals[0].end_s <= until_s:
             yield self._attribute(self._intervals.popleft(), now_s)
 
@@ -144,29 +153,40 @@ class Attributor:
     def _attribute(self, interval: Interval, now_s: float) -> Attributed:
         start_s, end_s, energy_joules = interval
         flights = list(takewhile(lambda flight: flight.start_s < end_s, self._flights))
-        idle_joules = 0.0
-        if energy_joules is None:
+        idle_joules = others_joules = 0.0
+        if energy_joules is None or (others_s := self.others_s(start_s, end_s)) is None:
+            interval = interval._replace(energy_joules=None)
             for flight in flights:
                 flight.whole = False
         else:
             work = [flight.work or self._work_so_far(flight, now_s, len(flights)) for flight in flights]
             shares, idle_joules = split(energy_joules, start_s, end_s, work, self.idle_watts)
-            # A slow counter's value is also up to an interval old, so the one before must have been as busy.
             spans = [(max(each.start_s, start_s), min(each.end_s, end_s)) for each in work]
+            if others_s > 0:
+                idle_joules = min(idle_joules, (self.idle_watts or math.inf) * (end_s - start_s))
+                idle_joules *= max(0.0, 1 - others_s / (end_s - start_s))
+                own_s = sum(max(0.0, until - since) for since, until in spans)
+                scale = (energy_joules - idle_joules) * own_s / (own_s + others_s) / (sum(shares) or 1.0)
+                shares = [share * scale for share in shares]
+                others_joules = energy_joules - idle_joules - sum(shares)
+            elif not flights and end_s > start_s:
+                self._saw_idle(end_s - start_s, energy_joules)
+            # A slow counter's value is also up to an interval old, so the one before must have been as busy.
             slow = end_s - start_s > self.slow_s
             was_busy, self._was_busy = self._was_busy, not slow or covered_s(spans) >= _BUSY * (end_s - start_s)
             for flight, share in zip(flights, shares, strict=True):
                 flight.joules += share
                 flight.whole &= not slow or (was_busy and self._was_busy)
-            if not flights and end_s > start_s:
-                kept = math.exp((start_s - end_s) / _IDLE_MEMORY_S)
-                self._idle_joules = self._idle_joules * kept + energy_joules
-                self._idle_s = self._idle_s * kept + end_s - start_s
-                self.idle_watts = self._idle_joules / self._idle_s
         landed = [flight for flight in flights if flight.work and flight.work.end_s + COUNTER_LAG_S <= end_s]
         for flight in landed:
             del self._flights[flight]
-        return Attributed(interval, idle_joules, landed)
+        return Attributed(interval, idle_joules, landed, others_joules)
+
+    def _saw_idle(self, duration_s: float, joules: float) -> None:
+        kept = math.exp(-duration_s / _IDLE_MEMORY_S)
+        self._idle_joules = self._idle_joules * kept + joules
+        self._idle_s = self._idle_s * kept + duration_s
+        self.idle_watts = self._idle_joules / self._idle_s
 
     def _work_so_far(self, flight: Flight, now_s: float, load: int) -> Work:
         decoding_s = now_s - (flight.start_s if flight.first_token_s is None else flight.first_token_s)

@@ -18,6 +18,8 @@ class Load:
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.in_flight = self.requests = 0
+        self.elsewhere = 0.0
+        """The answers that other gateways have on the same engine, as far as that is known."""
         self._clock = clock
         self._time_s = self._request_s = 0.0
         self._shared_s = 0.0  # the integral of 1 / in_flight over time
@@ -46,5 +48,6 @@ class Load:
     def _advance(self) -> None:
         now = self._clock()
         self._request_s += self.requests * (now - self._time_s)
-        self._shared_s = self._shared_s + (now - self._time_s) / self.in_flight if self.in_flight else 0.0
+        sharing = self.in_flight + self.elsewhere
+        self._shared_s = self._shared_s + (now - self._time_s) / sharing if self.in_flight else 0.0
         self._time_s = now

@@ -2,6 +2,8 @@
 
 import asyncio
 import math
+import re
+import socket
 import threading
 import time
 from collections.abc import Callable
@@ -13,6 +15,7 @@ from sweetspot import InputError
 from sweetspot.measuring.meters import Meter, MeterError, open_meter
 
 _LAST_READING_S = 5.0
+_LOOPBACK = re.compile(r"//(localhost|127\.0\.0\.1|\[::1\])(?=[:/])")
 _MOST_WATTS_A_GPU = 2500  # well above any GPU's power limit
 _MOST_GPUS = 16  # behind a meter that does not say how many it counts
 
@@ -28,6 +31,8 @@ class Poller:
     _loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     _stopping: threading.Event = field(default_factory=threading.Event)
     most_watts: float = math.inf
+    devices: tuple[str, ...] = ()
+    """Once the meter is open: its GPUs, by names that mean the same on every machine."""
     _meter: Meter | None = None
     _thread: threading.Thread | None = None
 
@@ -61,7 +66,10 @@ class Poller:
         self.most_watts = 2 * (facts.get("power_limit_watts") or 0) or _MOST_WATTS_A_GPU * facts.get(
             "gpu_count", _MOST_GPUS
         )
-        self._meter = meter
+        self._meter, self.devices = (
+            meter,
+            tuple(_LOOPBACK.sub(f"//{socket.gethostname()}", name) for name in meter.devices),
+        )
         return meter
 
     def _read(self) -> tuple[float, float | None, str | None]:

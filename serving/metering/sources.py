@@ -1,5 +1,6 @@
 """A source is a set of GPUs: the replicas that share a meter, or one replica that has none."""
 
+import asyncio
 import logging
 import math
 import time
@@ -13,10 +14,12 @@ from serving.metering.history import Series
 from serving.metering.learning import Learning
 from serving.metering.load import Load
 from serving.metering.poller import Poller
+from serving.metering.tenancy import Renew, Tenancy
 
 logger = logging.getLogger("sweetspot.meter")
 
 SLOW_S = 3.0
+_RENEW_S = 0.5
 
 
 class Source:
@@ -46,6 +49,9 @@ class Source:
         self._ticked_s = self._heard_s = time.monotonic()
         self._recent: deque[tuple[float, float]] = deque(maxlen=8)
         self._poller: Poller | None = None
+        self.tenancy = Tenancy(None)
+        self._renewing: asyncio.Task[None] | None = None
+        self._guest = Fault("This gateway now owns a meter that another had.", logging.INFO)
 
     @property
     def name(self) -> str:
@@ -57,11 +63,7 @@ class Source:
 
     def tick(self, pending: Callable[[], Batch] | None) -> None:
         """Put what changed since the last tick in the ledger's next batch."""
-        now_s = time.monotonic()
-        if request_s := sum(load.take_request_s() for load in self.loads.values()):
-            for step, part in self._timeline.over(self._ticked_s, now_s):
-                step.request_s += request_s * part
-        self._ticked_s = now_s
+        self._count_load()
         windows = self.attributor.complete_windows() if self.attributor else ()
         if self.learning:
             self.learning.add(windows)
@@ -73,19 +75,53 @@ class Source:
             batch.timeline.update({(index * TIMELINE_STEP_S, self.name): step for index, step in steps.items()})
             batch.meters.update({(hour, self.name): totals for hour, totals in hours.items()})
 
-    async def start(self, interval_s: float, owners: dict[str, str]) -> None:
-        """Open the meter, if there is one, and wait for its first reading."""
+    async def start(self, interval_s: float, owners: dict[str, str], renew: Renew | None) -> None:
+        """Open the meter, if there is one, wait for its first reading, and tell the other gateways."""
         if self.meter is not None and self._poller is None:
-            self._interval_s = interval_s
+            self._interval_s, self.tenancy = interval_s, Tenancy(renew)
             self._poller = Poller(self.meter, self.name, owners, self._take)
             await self._poller.start(interval_s)
+            await self._renew()
+            self._renewing = asyncio.create_task(self._keep_renewing())
 
     async def stop(self) -> None:
-        """Take a last reading and share out all that is left."""
-        if self._poller and self.attributor:
+        """Take a last reading, share out all that is left, and hand the meter over."""
+        if self._poller and self.attributor and self._renewing:
             await self._poller.stop()
+            self._renewing.cancel()
+            self._renewing, read_s = None, time.monotonic()
+            for _ in range(5):  # until the others have said what they did up to that reading
+                if not await self._renew() or not self.tenancy.owner or self.tenancy.known_s >= read_s:
+                    break
+                await asyncio.sleep(_RENEW_S / 2)
             self._share_out(self.attributor, patience_s=-math.inf)
             self._land(self.attributor.remaining())
+            await self.tenancy.renew(self._poller.devices, leaving=True)
+
+    async def _keep_renewing(self) -> None:
+        while True:
+            await asyncio.sleep(_RENEW_S)
+            await self._renew()
+
+    async def _renew(self) -> bool:
+        assert self._poller is not None
+        self._count_load()
+        if not await self.tenancy.renew(self._poller.devices):
+            return False
+        for load in self.loads.values():
+            load.elsewhere = self.tenancy.others_load / len(self.loads)
+        if self.tenancy.owner:
+            self._guest.end()
+        else:
+            self._guest.begin(f"Another gateway owns the meter of {self.name}, so requests here stay estimated.")
+        return True
+
+    def _count_load(self) -> None:
+        now_s, request_s = time.monotonic(), sum(load.take_request_s() for load in self.loads.values())
+        for step, part in self._timeline.over(self._ticked_s, now_s) if request_s else ():
+            step.request_s += request_s * part
+        self._ticked_s = now_s
+        self.tenancy.mark(now_s, request_s)
 
     def watch(self, interval_s: float) -> None:
         """Treat a meter that hangs as one that failed, so that requests do not pile up behind it."""
@@ -95,8 +131,10 @@ class Source:
 
     def _take(self, time_s: float, energy_joules: float | None, problem: str | None) -> None:
         self._heard_s = time.monotonic()
+        self._count_load()
         if self.attributor is None:
             self.attributor = Attributor(self._idle_watts, time_s, energy_joules)
+            self.attributor.others_s, self.tenancy.accounted_s = self.tenancy.others_s, time_s
         elif interval := self._read(self.attributor, time_s, energy_joules):
             if interval.energy_joules is None:
                 problem = problem or self.attributor.problem
@@ -112,15 +150,15 @@ class Source:
         assert self._poller is not None
         attributor.most_watts = self._poller.most_watts
         attributor.slow_s = self._interval_s + SLOW_S
-        interval = attributor.read(time_s, energy_joules)
+        interval = attributor.read(time_s, energy_joules, alone=self.tenancy.alone)
         if interval and interval.energy_joules is not None:
             self.refresh_s = interval.end_s - interval.start_s
             if self.refresh_s <= attributor.slow_s:
                 self._slow.subside()
             else:
                 self._slow.begin(
-                    f"The meter of {self.name} took {self.refresh_s:.0f} s to refresh, which is too slow to tell bursts "
-                    "from idle time. Requests stay estimated unless the GPUs are busy throughout. "
+                    f"The meter of {self.name} took {self.refresh_s:.0f} s to refresh, which is too slow to tell "
+                    "bursts from idle time. Requests stay estimated unless the GPUs are busy throughout. "
                     "Start dcgm-exporter with --collect-interval 1000."
                 )
         return interval
@@ -129,7 +167,7 @@ class Source:
         if not self.healthy:
             logger.warning("The meter of %s works again.", self.name)
         self.healthy = True
-        for step, part in self._timeline.over(start_s, end_s):
+        for step, part in self._timeline.over(start_s, end_s) if self.tenancy.owner else ():
             step.metered_s += (end_s - start_s) * part
             step.meter_joules += joules * part
         # One interval holds two or three of the counter's steps, which is too coarse to show.
@@ -138,15 +176,24 @@ class Source:
         self.watts = joules / seconds if seconds > 0 else None
 
     def _share_out(self, attributor: Attributor, patience_s: float) -> None:
-        for (start_s, end_s, joules), idle_joules, landed in attributor.attribute(time.monotonic(), patience_s):
-            for totals, part in [(self.totals, 1.0), *self._hours.over(start_s, end_s)]:
+        tenancy = self.tenancy
+        for each in attributor.attribute(time.monotonic(), patience_s, tenancy.known_s):
+            start_s, end_s, joules = each.interval
+            if tenancy.owns(start_s, end_s):
+                if tenancy.accounted_s is not None and tenancy.accounted_s < start_s:  # no gateway metered that time
+                    self._book(tenancy.accounted_s, start_s, unmetered_s=start_s - tenancy.accounted_s)
+                tenancy.accounted_s = end_s
                 if joules is None:
-                    totals.unmetered_s += (end_s - start_s) * part
+                    self._book(start_s, end_s, unmetered_s=end_s - start_s)
                 else:
-                    totals.metered_s += (end_s - start_s) * part
-                    totals.meter_joules += joules * part
-                    totals.idle_joules += idle_joules * part
-            self._land(landed)
+                    parts = {"idle_joules": each.idle_joules, "withheld_joules": each.others_joules}
+                    self._book(start_s, end_s, metered_s=end_s - start_s, meter_joules=joules, **parts)
+            self._land(each.landed)
+
+    def _book(self, start_s: float, end_s: float, **amounts: float) -> None:
+        for totals, part in [(self.totals, 1.0), *self._hours.over(start_s, end_s)]:
+            for name, amount in amounts.items():
+                setattr(totals, name, getattr(totals, name) + amount * part)
 
     def _land(self, flights: list[Flight]) -> None:
         for flight in flights:
@@ -155,8 +202,6 @@ class Source:
                 charge = min(flight.joules, flight.row.corrected_joules) if flight.pace_s else flight.joules
                 self._on_metered(flight.row, flight.joules, charge)
                 if charge < flight.joules and flight.work:
-                    for totals, part in [(self.totals, 1.0), *self._hours.over(flight.start_s, flight.work.end_s)]:
-                        totals.idle_joules += (flight.joules - charge) * part
+                    self._book(flight.start_s, flight.work.end_s, idle_joules=flight.joules - charge)
             elif flight.joules:
-                for totals, _ in [(self.totals, 1.0), *self._hours.over(flight.start_s, flight.start_s)]:
-                    totals.withheld_joules += flight.joules
+                self._book(flight.start_s, flight.start_s, withheld_joules=flight.joules)

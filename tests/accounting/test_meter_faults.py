@@ -1,11 +1,14 @@
 """Meters that lie, meters that are slow, and meters that two gateways read."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
 from serving.metering.correction import Correction
 from tests.accounting.books import add_key, rows, totals
+from tests.accounting.programs import Cable
 from tests.accounting.rig import chat, model
 from tests.gateway.harness import until
 
@@ -56,3 +59,47 @@ def test_a_burst_on_a_slow_exporter_stays_estimated(metered, engines, sqlite_led
     ask(gateway, max_tokens=20)
     until(lambda: (totals(sqlite_ledger)["meter"] or {}).get("withheld_joules"))
     assert (rows(sqlite_ledger)[0]["method"], caplog.text.count("too slow")) == ("estimated", 1)
+
+
+def test_in_a_rolling_update_no_joule_is_charged_twice_and_no_second_is_hidden(metered, engines, ledger):
+    engine, began_s = engines(idle_watts=1e-3), time.monotonic()
+    before, old = engine.counter(), metered(engine, ledger)
+    first_s, new = time.monotonic(), metered(engine, ledger)
+    with ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(lambda gateway: ask(gateway, max_tokens=400).energy, [old, new] * 4))
+    old.stop()
+    time.sleep(1)
+    handed_over = ask(new, max_tokens=100).energy
+    new.stop()
+    time.sleep(0.5)
+    last = metered(engine, ledger)
+    last_s = time.monotonic()
+    last.stop()
+    methods, report = {row["id"]: row["method"] for row in rows(ledger)}, totals(ledger)
+    assert [methods[each["request_id"]] for each in (*answers, handed_over)] == ["metered", "estimated"] * 4 + [
+        "metered"
+    ]
+    meter, drawn = report["meter"], engine.counter() - before
+    assert meter["meter_joules"] == pytest.approx(drawn, rel=0.001)
+    assert report["metered_joules"] + meter["idle_joules"] + meter["withheld_joules"] == pytest.approx(drawn, rel=0.001)
+    assert meter["withheld_joules"] == pytest.approx(report["metered_joules"], rel=0.35)
+    assert min(each["concurrency"] for each in answers[4:]) > 2.5  # each gateway has two
+    assert meter["unmetered_s"] > 0.5
+    assert last_s - first_s < meter["metered_s"] + meter["unmetered_s"] < time.monotonic() - began_s
+
+
+def test_a_meter_whose_owner_is_cut_off_passes_on_after_its_lease(metered, engines, cluster, monkeypatch):
+    for module in ("ledger.leases", "metering.tenancy"):
+        monkeypatch.setattr(f"serving.{module}.LEASE_S", 1.5)
+    ledger, engine = cluster.new_database(), engines()
+    before = engine.counter()
+    with closing(Cable(cluster.port)) as cable:
+        cut_off, other = metered(engine, ledger.replace(str(cluster.port), str(cable.port))), metered(engine, ledger)
+        cable.cut()
+        until(lambda: ask(other, max_tokens=50) and totals(ledger)["metered_requests"])
+        assert "ledger_unavailable" in ask(cut_off).energy["warnings"]
+        cable.mend()
+        cut_off.stop()
+    other.stop()
+    assert totals(ledger)["meter"]["meter_joules"] < engine.counter() - before
+    assert rows(ledger)[-1]["method"] == "estimated"

@@ -37,6 +37,9 @@ def upgrade() -> None:
     _create("windows", {"upstream": Text, "place": Integer}, model=Text, fields=Text)
     _create("setups", {"model": Text, "since": Double}, fields=Text)
     _create("refusals", {"hour": Integer, "key_id": Integer, "code": Text, "shadow": Boolean}, requests=BigInteger)
+    _create("leases", {"device": Text, "holder": Text}, renewed_at=Double, gone=Boolean, marks=Text)
+    for name in ("owned_since", "accounted_at"):
+        op.add_column("sweetspot_leases", Column(name, Double))
     _add_teams()
 
 

@@ -1,0 +1,55 @@
+"""Which gateway owns each meter, and how much the others ask of its GPUs.
+
+Every gateway that reads a meter renews a row for each of its GPUs about once a second. The owner's row also says up to
+when it has accounted for the meter, so that the next owner neither repeats nor hides any time.
+"""
+
+import json
+import time
+
+from sqlalchemy import RowMapping, delete, insert, select, text, update
+
+from serving.ledger.database import Database
+from serving.ledger.gateways import has_ended
+from serving.ledger.records import LEASE_S, Lease, Tenant
+from serving.ledger.schema import leases
+
+_FORGOTTEN_S = 60
+
+
+def renew(database: Database, tenant: Tenant) -> Lease:
+    """The tenant becomes the owner if no living gateway owns any of its GPUs."""
+    ours = leases.c.device.in_(tenant.devices)
+    with database.writing() as connection:
+        for device in sorted(tenant.devices) if database.path is None else ():
+            connection.execute(text("SELECT pg_advisory_xact_lock(hashtext(:device))"), {"device": device})
+        now, rows = time.time(), connection.execute(select(leases).where(ours)).mappings().all()
+        others = [row for row in rows if row["holder"] != tenant.holder]
+        living = {row["holder"] for row in others if _lives(row, now)}
+        owners = [row for row in rows if row["owned_since"] is not None]
+        since = accounted = None
+        if not any(row["holder"] in living for row in owners):
+            since = max((_free_since(row, tenant, now) for row in owners), default=0.0)
+            accounted = max(filter(None, (row["accounted_at"] for row in owners)), default=None)
+            if [row["holder"] for row in owners] == [tenant.holder] * len(owners):
+                accounted = tenant.accounted_at or accounted
+            else:
+                connection.execute(update(leases).where(ours).values(owned_since=None))
+        forgotten = leases.c.owned_since.is_(None) & ~leases.c.renewed_at.between(
+            now - _FORGOTTEN_S, now + _FORGOTTEN_S
+        )
+        connection.execute(delete(leases).where(ours, (leases.c.holder == tenant.holder) | forgotten))
+        row = {"holder": tenant.holder, "renewed_at": now, "gone": tenant.leaving, "marks": json.dumps(tenant.marks)}
+        row |= {"owned_since": since, "accounted_at": accounted}
+        connection.execute(insert(leases), [{"device": device, **row} for device in tenant.devices])
+    return Lease(since, accounted, {row["holder"]: json.loads(row["marks"]) for row in others}, living)
+
+
+def _lives(row: RowMapping, now: float) -> bool:
+    return not row["gone"] and abs(now - row["renewed_at"]) < LEASE_S and not has_ended(row["holder"])
+
+
+def _free_since(row: RowMapping, tenant: Tenant, now: float) -> float:
+    if row["holder"] == tenant.holder:
+        return float(row["owned_since"])
+    return min(now, row["accounted_at"] or now) if row["gone"] else now

@@ -155,7 +155,7 @@ class Load:
 
 
 def _session():
-    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2))
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, force_close=True))
 
 
 def _percentiles_ms(seconds):
@@ -165,6 +165,6 @@ def _percentiles_ms(seconds):
 
 
 async def _tokens(engine_url):
-    text = (await asyncio.to_thread(get, engine_url.removesuffix("/v1") + "/metrics"))[1].decode()
+    text = (await asyncio.to_thread(get, engine_url.removesuffix("/v1") + "/metrics"))[1]
     names = ("prompt", "generation")
     return {name: float(re.search(rf"^vllm:{name}_tokens_total\S* (\S+)$", text, re.M)[1]) for name in names}

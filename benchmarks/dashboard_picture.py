@@ -48,29 +48,39 @@ async def send_traffic(url, secrets, duration_s):
             await asyncio.sleep(generator.expovariate(0.3 + 12 * math.sin(elapsed_s / 40) ** 4))
 
 
-async def main(picture, duration_s):
+async def main(picture, phone_picture, duration_s):
     def photograph():
         time.sleep(duration_s)
         with chromium(viewport={"width": 1400, "height": 800}) as page:
             page.goto(f"{gateway.url}/dashboard")
-            page.select_option("#span", "300")
             sign_in(page, admin)
-            page.wait_for_selector("#map circle")
+            page.select_option("#span", "300")
+            page.wait_for_selector("#saved strong", timeout=120_000)
             page.screenshot(path=picture, full_page=True)
+            if phone_picture:
+                page.set_viewport_size({"width": 360, "height": 700})
+                page.wait_for_timeout(2500)
+                page.screenshot(path=phone_picture, full_page=True)
 
     with (
         tempfile.TemporaryDirectory() as folder,
-        SimulatedEngine(0.005, 122) as first,
+        SimulatedEngine(0.005, 122, paces=True) as first,
         SimulatedEngine(0.005, 122, PROFILES["qwen2-7b"]) as second,
     ):
         ledger = f"{folder}/ledger.db"
         admin = add_key(ledger, "operations", admin=True)
         secrets = {name: add_key(ledger, name, *caller[1:3], team=caller[0]) for name, caller in CALLERS.items()}
-        common = {"metered": True, "prefix_cache": False, "truncation": {"max_input_tokens": 4096}}
+        common = {
+            "metered": True,
+            "profile_matches": True,
+            "prefix_cache": False,
+            "truncation": {"max_input_tokens": 4096},
+        }
         models = [
             model(engine, name, profile=profile, upstream={"name": f"simulated-{n}"}, **common)
             for n, (engine, (name, profile)) in enumerate(zip((first, second), PROFILES.items(), strict=True))
         ]
+        models[0]["pace_ms"] = 25
         settings = {"ledger": ledger, "pue": 1.2, "grid_gco2e_per_kwh": 300}
         with Gateway(Path(folder), models, settings) as gateway:
             await asyncio.gather(send_traffic(gateway.url, secrets, duration_s + 10), asyncio.to_thread(photograph))
@@ -79,6 +89,7 @@ async def main(picture, duration_s):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("picture")
+    parser.add_argument("--phone", help="Also a picture at a phone's width.")
     parser.add_argument("--duration-s", type=float, default=310)
     arguments = parser.parse_args()
-    asyncio.run(main(arguments.picture, arguments.duration_s))
+    asyncio.run(main(arguments.picture, arguments.phone, arguments.duration_s))

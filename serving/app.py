@@ -36,7 +36,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
     two more calls, serve the gateway's own pages.
     """
     own = FastAPI(title="SweetSpot", openapi_url=None)
-    own.include_router(build_router(gateway.accounting))
+    own.include_router(build_router(gateway.accounting, lambda: gateway.health()[1]))
 
     @own.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> JSONResponse:

@@ -49,6 +49,7 @@ async def serve(config: GatewayConfig, listener: socket.socket, stop: asyncio.Ev
             listener.listen(_BACKLOG)
         host = f"[{config.host}]" if ":" in config.host else config.host
         log.info("Serving %s at http://%s:%d/v1", ", ".join(m.name for m in gateway.models.values()), host, port)
+        log.info("The dashboard is at http://%s:%d/dashboard", host, port)
         await _Server(gateway, stop).serve([listener])
 
 

@@ -62,7 +62,7 @@ def _summary(f: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield "stock serving", f"{format_energy(f['baseline_joules'])} (simulated)"
     parts = {name.replace("_", " "): joules for name, joules in f["saved_joules_by"].items() if joules}
     if not parts:
-        yield "saved", "nothing, since nothing that saves energy was in use"
+        yield "saved", "nothing"
     else:
         saved, low, high = (format_energy(f[f"saved{part}_joules"]) for part in ("", "_low", "_high"))
         yield "saved", f"{saved}, or {f['saved_share'] or 0:.0%} (simulated; range {low} to {high})"

@@ -141,7 +141,7 @@ def test_who_may_see_what(ledger, engines, gateways):
     alice, bob = add_key(ledger, joules=1e6), add_key(ledger, odd_name, joules=1e6)
     admin = add_key(ledger, "root", admin=True, wait=True)
     pages = ["/metrics", "/v1/energy/usage", "/v1/energy/overview"]
-    guarded = [*pages, "/v1/models", "/v1/energy/requests/req_0", "/v1/other"]
+    guarded = [*pages, "/v1/energy/savings", "/v1/models", "/v1/energy/requests/req_0", "/v1/other"]
     assert {gateway.call(path, key=key)[0] for path in guarded for key in (None, "sk-ss-wrong")} == {401}
     assert (gateway.ask()[0], gateway.call("/health")[0], gateway.call("/dashboard")[0]) == (401, 200, 200)
 

@@ -1,212 +1,121 @@
-// Fetches /v1/energy/overview every few seconds and draws it.
+// Signing in, the controls, and asking the gateway again and again.
 
-import { bars, count, html, number, scaled, sweetSpotMap, timeChart } from "./charts.js";
+import { clearCharts } from "./charts.js";
+import { alarms, drawNow } from "./now.js";
+import { daysOf, drawSavings, drawUsage } from "./period.js";
+import { $, fill } from "./text.js";
 
-const REFRESH_MS = 3000;
-const MOST_BARS = 8;
 const STORED_KEY = "sweetspot-key";
-const WARNINGS = {
-  profile_mismatch: "is for another model or engine",
-  profile_unverified: "could not be checked against the engine",
+const CHOICES = ["span", "period"];
+const SILENT = "The gateway does not answer. These figures may be out of date.";
+
+const matches = (item) => {
+  const wanted = $("search").value.trim().toLowerCase();
+  return [item.name, item.key, item.team, item.model].join("\n").toLowerCase().includes(wanted);
 };
 
-const $ = (id) => document.getElementById(id);
-const joules = (value) => scaled(value, "J");
-const watts = (value) => scaled(value, "W");
-const percent = (fraction) => `${Math.round(100 * fraction)}%`;
-const requests = (n) => `${count(n)} request${n === 1 ? "" : "s"}`;
-
-let latest = null;
-let timer = null;
-let asked = 0;
-
-function tile(label, value, note) {
-  const parts = [html("small", {}, label), html("strong", {}, value), html("small", {}, note)];
-  return html("div", { class: "card" }, ...parts);
-}
-
-function powerTile(now) {
-  const load = `${now.in_flight.toFixed(1)} in flight`;
-  if (now.metered_watts !== null) return tile("Power", watts(now.metered_watts), `metered, ${load}`);
-  if (now.estimated_watts) return tile("Power", watts(now.estimated_watts), `estimated, ${load}`);
-  return tile("Power", "unknown", `no meter reading, ${load}`);
-}
-
-function truncationTile(today) {
-  const shadow = `shadow mode would save ${joules(today.shadow_saved_joules)}`;
-  const note = `estimated, in ${requests(today.truncated_requests)}`;
-  return tile("Saved by truncation today", joules(today.saved_joules), today.shadow_requests ? `${note}; ${shadow}` : note);
-}
-
-function drawTiles({ today, timeline }) {
-  const metered = today.energy_joules ? `, ${percent(today.metered_joules / today.energy_joules)} metered` : "";
-  const perToken = today.output_tokens ? `${number(today.energy_joules / today.output_tokens)} J per output token` : "";
-  const tiles = [
-    tile("Energy of requests today", joules(today.energy_joules), `${number(today.energy_kwh)} kWh${metered}`),
-    tile("Requests today", count(today.requests), perToken),
-    truncationTile(today),
-  ];
-  if (timeline) {
-    tiles.unshift(powerTile(timeline.at(-1)));
-    const idle = today.idle_joules;
-    const note = idle === null ? "needs a meter" : `${percent(idle / today.meter.meter_joules)} of the meters' total`;
-    tiles.push(tile("Idle energy today", idle === null ? "unknown" : joules(idle), note));
+/** One route, asked every `everyMs` while the page is in view. Only the latest question's answer is shown. */
+class Feed {
+  constructor(address, everyMs, patienceMs, show) {
+    Object.assign(this, { address, everyMs, patienceMs, show, body: null, running: false });
   }
-  if (today.co2e_grams !== null) tiles.push(tile("CO₂e of requests today", scaled(today.co2e_grams, "g"), `at PUE ${today.pue}`));
-  if (today.cost !== null) tiles.push(tile("Cost of requests today", number(today.cost), `at ${today.price_per_kwh} a kWh`));
-  $("tiles").replaceChildren(...tiles);
-}
 
-function drawTime({ timeline }) {
-  $("time").hidden = !timeline;
-  if (!timeline) return;
-  const power = [{ field: "estimated_watts", name: "estimated" }, { field: "metered_watts", name: "metered" }];
-  timeChart($("power"), timeline, power, { height: 200, format: watts, label: "Power over time" });
-  const load = [{ field: "in_flight", name: "load" }];
-  timeChart($("load"), timeline, load, { height: 138, format: number, label: "Requests in flight over time" });
-}
-
-function drawMap({ models, recent }) {
-  const choice = $("model");
-  if (models.map(({ model }) => model).join() !== [...choice.options].map(({ value }) => value).join()) {
-    choice.replaceChildren(...models.map(({ model }) => html("option", { value: model }, model)));
+  stop() {
+    clearTimeout(this.timer);
+    this.asking?.abort();
+    Object.assign(this, { body: null, running: false });
   }
-  const map = models[choice.selectedIndex];
-  const shown = recent.filter(({ model }) => model === map.model);
-  sweetSpotMap($("map"), map, shown);
-  $("map-note").textContent = `of ${map.profile}`;
-}
 
-function drawEnergy(container, groups, describe) {
-  const rows = groups.slice(0, MOST_BARS).map((group) => ({ ...group, ...describe(group) }));
-  const rest = groups.slice(MOST_BARS);
-  if (rest.length) {
-    const sums = ["energy_joules", "metered_joules", "estimated_joules"].map((field) => [
-      field,
-      rest.reduce((sum, group) => sum + group[field], 0),
-    ]);
-    rows.push({ name: `${count(rest.length)} more`, ...Object.fromEntries(sums) });
+  async ask() {
+    clearTimeout(this.timer);
+    this.asking?.abort();
+    this.running = true;
+    const { signal } = (this.asking = new AbortController());
+    const key = sessionStorage.getItem(STORED_KEY);
+    let [status, body] = [0, null];
+    try {
+      const response = await fetch(`v1/energy/${this.address()}`, {
+        headers: key ? { authorization: `Bearer ${encodeURIComponent(key)}` } : {},
+        signal: AbortSignal.any([signal, AbortSignal.timeout(this.patienceMs)]),
+      });
+      [status, body] = [response.status, await response.json()];
+    } catch {
+      // Shown below, as a gateway that does not answer.
+    }
+    if (signal.aborted) return;
+    if (status === 401) return askForKey(key && "That key is unknown or revoked.");
+    this.timer = setTimeout(() => document.hidden || this.ask(), this.everyMs);
+    this.body = status === 200 ? body : null;
+    this.show(this.body, status === 200 ? null : (body?.error?.message ?? SILENT));
   }
-  const most = Math.max(...rows.map((row) => row.energy_joules));
-  for (const row of rows) {
-    row.value = joules(row.energy_joules);
-    row.parts = { metered: row.metered_joules / most, estimated: row.estimated_joules / most };
-  }
-  bars(container, rows, "No requests yet today.");
 }
 
-function drawBudgets({ budgets }) {
-  const used = (key) => (key.budget_joules ? key.spent_joules / key.budget_joules : 1);
-  const budgeted = [...budgets].sort((a, b) => used(b) - used(a));
-  const rows = budgeted.slice(0, MOST_BARS).map((key) => ({
-    name: key.name,
-    note: key.budget_period === "total" ? "in total" : `per ${key.budget_period}`,
-    value: `${joules(key.spent_joules)} of ${joules(key.budget_joules)}`,
-    parts: { [used(key) >= 0.9 ? "spent-out" : "metered"]: used(key), reserved: key.reserved_joules / key.budget_joules },
-  }));
-  bars($("budgets"), rows, "No key has a budget.");
-  const hidden = budgeted.length - rows.length;
-  if (hidden) $("budgets").append(html("small", {}, `${count(hidden)} more, each with a smaller part spent.`));
-}
+const usage = new Feed(() => `usage?${daysOf($("period").value)}`, 5_000, 30_000, (body, problem) => {
+  if (body) drawUsage(body, matches);
+  $("totals").parentElement.classList.toggle("stale", Boolean(problem));
+});
+const savings = new Feed(() => `savings?${daysOf($("period").value)}`, 20_000, 300_000, drawSavings);
+const now = new Feed(() => `overview?span_s=${$("span").value}`, 2_000, 3_000, (body, problem) => {
+  $("content").classList.toggle("stale", !body);
+  notify(problem ?? alarms(body).join(" "));
+  if (!body) return;
+  const [isAdmin, hasLedger] = [body.upstreams !== null, body.ledger !== "off"];
+  $("content").classList.toggle("member", !isAdmin);
+  $("content").classList.toggle("no-ledger", !hasLedger);
+  $("sign-in").hidden = true;
+  $("content").hidden = false;
+  $("sign-out").hidden = !body.viewer;
+  drawNow(body, matches);
+  if (hasLedger && !usage.running) usage.ask();
+  if (hasLedger && isAdmin && !savings.running) askForSavings();
+});
+const feeds = [now, usage, savings];
 
-function drawUpstreams({ upstreams }) {
-  $("engines").hidden = !upstreams;
-  const row = ({ name, profile, in_flight: inFlight, meter, drift }) =>
-    html(
-      "tr",
-      {},
-      html("td", { title: profile }, name),
-      html("td", {}, count(inFlight)),
-      html("td", { class: meter === "failing" ? "alarm" : "" }, meter ?? "none"),
-      html("td", {}, drift === null ? "unknown" : `${drift < 0 ? "−" : "+"}${Math.abs(100 * drift).toFixed(1)}%`),
-    );
-  $("upstreams").replaceChildren(...(upstreams ?? []).map(row));
-}
-
-function drawWarnings({ today }) {
-  const sentences = today.warnings.map((code) => {
-    const models = today.by_model.filter((group) => group.warnings.includes(code)).map((group) => group.model);
-    const priced = `${requests(today[`${code}_requests`])} today to ${models.join(", ")}`;
-    return `The profile that priced ${priced} ${WARNINGS[code]} (${code}).`;
-  });
-  $("profile-warning").hidden = !sentences.length;
-  $("profile-warning").textContent = [...sentences, "Those estimates describe the profile's system."].join(" ");
-}
-
-function draw() {
-  if (!latest) return;
-  const { today, viewer } = latest;
-  $("viewer").textContent = viewer ? `${viewer.name}${viewer.admin ? "" : " (its own usage only)"}` : "";
-  drawWarnings(latest);
-  drawTiles(latest);
-  drawTime(latest);
-  drawMap(latest);
-  drawEnergy($("by-key"), today.by_key_team, ({ key, team }) => ({ name: key ?? "(no key)", note: team }));
-  drawEnergy($("by-model"), today.by_model, (group) => ({ name: group.model, note: requests(group.requests) }));
-  drawBudgets(latest);
-  drawUpstreams(latest);
-  const grid = today.grid_gco2e_per_kwh === null ? "not set" : `${today.grid_gco2e_per_kwh} g CO₂e a kWh`;
-  $("boundary").textContent =
-    `${today.boundary}. PUE ${today.pue}; grid factor ${grid}. Today is the day in UTC; the charts are in your time.`;
+function askForSavings() {
+  drawSavings(null, "Replaying the period's requests…");
+  savings.ask();
 }
 
 function notify(message) {
   $("notice").hidden = !message;
-  $("notice").textContent = message ?? "";
+  fill("notice", message);
 }
 
 function askForKey(message) {
   sessionStorage.removeItem(STORED_KEY);
-  latest = null;
-  $("viewer").textContent = "";
-  $("content").hidden = $("sign-out").hidden = $("profile-warning").hidden = true;
+  for (const feed of feeds) feed.stop();
+  for (const element of document.querySelectorAll("[data-filled]")) element.replaceChildren();
+  clearCharts();
+  $("content").hidden = $("sign-out").hidden = true;
   $("sign-in").hidden = false;
+  $("search").value = "";
   $("key").focus();
   notify(message);
 }
 
-async function ask(key) {
-  try {
-    const response = await fetch(`v1/energy/overview?span_s=${$("span").value}`, {
-      headers: key ? { authorization: `Bearer ${encodeURIComponent(key)}` } : {},
-      signal: AbortSignal.timeout(20000),
-    });
-    return { status: response.status, body: await response.json() };
-  } catch {
-    return { status: 0, body: { error: { message: "The gateway does not answer. These figures may be out of date." } } };
-  }
+function redraw() {
+  if (now.body) drawNow(now.body, matches);
+  if (usage.body) drawUsage(usage.body, matches);
 }
 
-async function refresh() {
-  clearTimeout(timer);
-  const mine = ++asked;
-  const key = sessionStorage.getItem(STORED_KEY);
-  const { status, body } = await ask(key);
-  if (mine !== asked) return;
-  if (status === 401) return askForKey(key && "That key is unknown or revoked.");
-  timer = setTimeout(() => document.hidden || refresh(), REFRESH_MS);
-  $("content").classList.toggle("stale", status !== 200);
-  if (status !== 200) return notify(body.error?.message ?? `The gateway answered ${status}.`);
-  notify(body.ledger === "ok" ? null : "The ledger takes no writes. Keys with a budget are refused, and totals lag.");
-  $("sign-in").hidden = true;
-  $("sign-out").hidden = !key;
-  $("content").hidden = false;
-  latest = body;
-  draw();
+for (const id of CHOICES) {
+  const kept = new URLSearchParams(location.hash.slice(1)).get(id);
+  if ([...$(id).options].some(({ value }) => value === kept)) $(id).value = kept;
+  $(id).addEventListener("change", () => {
+    history.replaceState(null, "", `#${new URLSearchParams(CHOICES.map((each) => [each, $(each).value]))}`);
+    if (id === "span") return now.ask();
+    usage.ask();
+    if (savings.running) askForSavings();
+  });
 }
-
 $("sign-in").addEventListener("submit", (event) => {
   event.preventDefault();
   sessionStorage.setItem(STORED_KEY, $("key").value.trim());
   $("key").value = "";
-  refresh();
+  now.ask();
 });
-$("sign-out").addEventListener("click", () => {
-  sessionStorage.removeItem(STORED_KEY);
-  refresh();
-});
-$("span").addEventListener("change", refresh);
-$("model").addEventListener("change", draw);
-addEventListener("resize", draw);
-document.addEventListener("visibilitychange", () => document.hidden || !$("sign-in").hidden || refresh());
-refresh();
+$("sign-out").addEventListener("click", () => askForKey());
+$("search").addEventListener("input", redraw);
+$("model").addEventListener("change", redraw);
+document.addEventListener("visibilitychange", () => document.hidden || feeds.forEach((feed) => feed.running && feed.ask()));
+now.ask();

@@ -1,0 +1,63 @@
+// Building the page from data. Every name is set as text, never as markup.
+
+export const $ = (id) => document.getElementById(id);
+
+export function html(tag, attributes, ...children) {
+  const element = document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  element.append(...children.filter(Boolean));
+  return element;
+}
+
+/** Give an element new children, touching only what differs, so that a reader's selection and scrolling stay. */
+export function fill(id, ...children) {
+  patch($(id), html("div", {}, ...children));
+}
+
+function patch(old, wanted) {
+  const children = [...wanted.childNodes];
+  while (old.childNodes.length > children.length) old.lastChild.remove();
+  children.forEach((child, index) => {
+    const present = old.childNodes[index];
+    if (!present) old.append(child);
+    else if (present.nodeType === Node.TEXT_NODE && child.nodeType === Node.TEXT_NODE) {
+      if (present.data !== child.data) present.data = child.data;
+    } else if (present.cloneNode().isEqualNode(child.cloneNode())) patch(present, child);
+    else present.replaceWith(child);
+  });
+}
+
+export const count = (value) => Math.round(value).toLocaleString("en");
+export const number = (value) =>
+  Math.abs(value) >= 100 ? count(value) : value.toLocaleString("en", { maximumSignificantDigits: 3 });
+export const percent = (share) => `${Math.round(100 * share)}%`;
+export const requests = (n) => `${count(n)} request${n === 1 ? "" : "s"}`;
+export const signed = (value, digits) => `${value < 0 ? "−" : "+"}${Math.abs(value).toFixed(digits)}`;
+export const watts = (value) => (value < 1e4 ? `${number(value)} W` : `${number(value / 1e3)} kW`);
+
+const JOULES = { J: 1, kJ: 1e3, MJ: 1e6, Wh: 3600, kWh: 3.6e6, MWh: 3.6e9 };
+
+export function energy(joules, unit) {
+  unit ??= Math.abs(joules) < 1e3 ? "J" : Math.abs(joules) < 1e6 ? "kJ" : "kWh";
+  return `${number(joules / JOULES[unit])} ${unit}`;
+}
+
+export function tile(label, value, note, state = "") {
+  return html("div", { class: `card ${state}` }, html("small", {}, label), html("strong", {}, value), html("small", {}, note));
+}
+
+/** A named line of a list, with a bar if it has a share. */
+export function row({ name, value, note, share, state = "" }) {
+  return html(
+    "div",
+    { class: `row ${state}` },
+    html("bdi", {}, name),
+    html("span", { class: "value" }, value),
+    share !== undefined && html("progress", { value: (Math.min(1, Math.max(0, share)) || 0).toFixed(3) }),
+    note && html("small", {}, note),
+  );
+}
+
+export function rows(id, lines, empty) {
+  fill(id, ...(lines.length ? lines.map(row) : [html("p", { class: "muted" }, empty)]));
+}

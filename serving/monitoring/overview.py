@@ -1,0 +1,64 @@
+"""What the dashboard shows of this moment."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+from serving.accounting.facade import Accounting
+from serving.errors import ApiError
+from serving.ledger.records import Key
+
+Json = dict[str, Any]
+
+_LEDGER_PATIENCE_S = 2  # the page takes a gateway that is silent for 3 s to be hung
+_INPUT_LENGTHS = [2**power for power in range(3, 18)]
+
+
+async def overview(accounting: Accounting, health: Json, key: Key | None, span_s: int) -> Json:
+    """`health` is the body of `/health`. It is shown even while the ledger cannot be read."""
+    key_id, accounts = None if key is None or key.admin else key.id, accounting.metering.accounts
+    recorded: Json = {"latest": None, "ledger": "off" if health["ledger"] == "off" else "unavailable"}
+    with suppress(ApiError, TimeoutError):
+        async with asyncio.timeout(_LEDGER_PATIENCE_S):
+            recorded = await accounting.read(lambda views: views.lately(key_id, span_s)) | {"ledger": health["ledger"]}
+    upstreams = [
+        {
+            **state,
+            "name": name,
+            "in_flight": account.load.requests,
+            "profile": ", ".join(dict.fromkeys(profile.name for profile in account.profiles.values())),
+            "meter": health["meters"].get(name),
+            "drift": account.correction.drift,
+        }
+        for name, state in health["upstreams"].items()
+        if (account := accounts.get(name))
+    ]
+    profiles = {model: profile for account in accounts.values() for model, profile in account.profiles.items()}
+    watts = recorded.pop("watts", None)
+    return {
+        **recorded,
+        "span_s": span_s,
+        "viewer": key and {"name": key.name, "admin": key.admin},
+        "status": health["status"],
+        "held": health["held"] if key_id is None else None,
+        "upstreams": upstreams if key_id is None else None,
+        "power": None if watts is None else _power(accounting, watts),
+        "models": [
+            {"model": model, "sweet_spot": [(i, profile.energy.sweet_spot(i)) for i in _INPUT_LENGTHS]}  # inf is null
+            for model, profile in profiles.items()
+            if key is None or key.models is None or model in key.models
+        ],
+    }
+
+
+def _power(accounting: Accounting, watts: dict[str, float | None]) -> Json:
+    """Over every gateway on the ledger, with how many of their upstreams the figure covers."""
+    for source in accounting.metering.sources:
+        watts[source.name] = watts.get(source.name) if source.healthy else None
+    counts = {name: name.count("+") + 1 for name in watts}
+    metered = {name: each for name, each in watts.items() if each is not None}
+    return {
+        "watts": sum(metered.values()),
+        "metered": sum(map(counts.__getitem__, metered)),
+        "upstreams": sum(counts.values()),
+    }

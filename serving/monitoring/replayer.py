@@ -1,0 +1,55 @@
+"""`sweetspot savings` for the dashboard. It runs as a process of its own, since it would hold up the event loop."""
+
+import asyncio
+import os
+import sys
+import time
+from typing import Any
+
+import orjson
+
+from serving.config import AccountingSettings
+from serving.errors import ApiError, log
+
+_NICENESS = 15
+_REST = 20  # a result is kept this many times as long as it took, which bounds the CPU that a dashboard can use
+_KEPT_PERIODS = 16
+
+
+class Replayer:
+    def __init__(self) -> None:
+        self._one_at_a_time = asyncio.Lock()
+        self._results: dict[tuple[str, ...], tuple[float, dict[str, Any]]] = {}
+
+    async def savings(self, settings: AccountingSettings, since: str | None, until: str | None) -> dict[str, Any]:
+        if settings.ledger is None:
+            raise ApiError(404, "no_ledger", "This gateway keeps no ledger. Start it with --ledger FILE_OR_URL.")
+        period = tuple(f"--{name}={day}" for name, day in (("since", since), ("until", until)) if day)
+        async with self._one_at_a_time:
+            if period not in self._results or self._results[period][0] < time.monotonic():
+                began_s = time.monotonic()
+                figures = await _run(settings.ledger, period)
+                self._results = dict(list(self._results.items())[-_KEPT_PERIODS:])
+                self._results[period] = began_s + _REST * (time.monotonic() - began_s), figures
+            return self._results[period][1]
+
+
+async def _run(ledger: str, period: tuple[str, ...]) -> dict[str, Any]:
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "sweetspot", "savings", "--json", *period),
+        env=os.environ | {"SWEETSPOT_LEDGER": ledger},  # not an argument, since it may hold a password
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.PIPE,
+    )
+    try:
+        os.setpriority(os.PRIO_PROCESS, process.pid, max(_NICENESS, os.getpriority(os.PRIO_PROCESS, 0)))
+        output, said = await process.communicate()
+    finally:
+        if process.returncode is None:
+            process.kill()
+    lines = said.decode(errors="replace").splitlines()
+    if process.returncode:
+        log.warning("`sweetspot savings` failed: %s", lines[-1:])
+        raise ApiError(503, "savings_unavailable", "The savings could not be worked out. The gateway's log says why.")
+    notes = [line.removeprefix("Warning: ") for line in lines if line.startswith("Warning: ")]
+    return {**orjson.loads(output), "notes": notes}

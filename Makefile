@@ -5,16 +5,26 @@ BIN := $(VENV)/bin
 # Without cached bytecode the engines start about four times slower.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick lint profiles
+.PHONY: demo demo-models test test-quick test-vllm lint profiles docs
 
-demo: $(VENV)/.demo
+demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
+
+demo-models: $(VENV)/.demo
+	$(BIN)/python examples/small_models.py
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest --durations=10
 
 test-quick: $(VENV)/.dev
 	$(BIN)/python -m pytest -m "not slow"
+
+test-vllm: $(VENV)/.dev
+	@command -v vllm >/dev/null || { echo "Put vLLM's program on the PATH first. A CPU build will do."; exit 2; }
+	$(BIN)/python -m pytest tests/pacing/test_real_vllm.py
+
+docs: $(VENV)/.dev
+	$(BIN)/python -m tests.docs.commands > docs/commands.md
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -27,6 +37,10 @@ profiles: $(VENV)/.dev
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
 
 # $(VENV)/.EXTRA records that the extra is installed.
 $(VENV)/.%: pyproject.toml | $(BIN)/python

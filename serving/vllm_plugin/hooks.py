@@ -47,7 +47,7 @@ class Scheduler:
         if not __version__.startswith(TESTED_VERSIONS):
             log.warning("Pacing has not been tested with vLLM %s, though it has all that pacing uses.", __version__)
         loop._process_engine_step = functools.partial(scheduler.step_or_rest, loop, loop._process_engine_step)
-        log.info("Pacing is on. A request that names no pace gets %g ms.", scheduler.paces.server_ms)
+        log.info("Pacing is on, in %s. A request with no pace gets %g ms.", stock.__name__, scheduler.paces.server_ms)
         return scheduler
 
 

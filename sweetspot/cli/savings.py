@@ -88,7 +88,7 @@ def _print_suggestions(f: Mapping[str, Any]) -> None:
     click.echo("\nWhat would save more on this traffic, each taken alone (simulated):")
     for each in f["suggestions"]:
         first, median, tail = (
-            f"{each[f'added_{n}_s']:+.2f} s" for n in ("first_token_p95", "latency_p50", "latency_p95")
+            f"{each[f'added_{n}_s']:+z.2f} s" for n in ("first_token_p95", "latency_p50", "latency_p95")
         )
         click.echo(
             f"\n  {each['setting']}  saves {format_energy(each['saved_joules'])} ({each['saved_share']:.0%}) "

@@ -64,12 +64,12 @@ def command(
         from sweetspot.charts import check_path
 
         check_path(plot)
-    profile, replicas, settings = _set_up(log, **set_up)
+    profile, replicas, settings, own_pace_ms = _set_up(log, **set_up)
     if deadlines and max(deadlines) > settings.max_deadline_s:
         warn(f"No request is held longer than max_deadline_s, which is {settings.max_deadline_s:g}.")
 
     console = Console(stderr=True)
-    chosen = policies(log, settings, replicas, deadlines or (), flex_share, pace_ms or ())
+    chosen = policies(log, settings, replicas, deadlines or (), flex_share, pace_ms or [own_pace_ms])
     steps = track(chosen, "Simulating", console=console, transient=True, disable=not console.is_terminal)
     replays = {policy.name: replay(log, profile, replicas, policy, known_lengths) for policy in steps}
     span_s = max(each.end_s for each in replays.values())
@@ -109,21 +109,22 @@ def _set_up(
     max_batch: int | None,
     target_token_ms: float | None,
     **choice: Any,
-) -> tuple[Profile, int, SchedulingSettings]:
-    settings = SchedulingSettings()
+) -> tuple[Profile, int, SchedulingSettings, float]:
+    settings, pace_ms = SchedulingSettings(), 0.0
     if config is not None:
         models, derived = load_config(config).models, choice["gpu"] is not None
         matches = [each for each in models if choice["model"] in (None, each.name) or (derived and len(models) == 1)]
         if len(matches) != 1:
             raise InputError(f"{config}: choose a model with --model, from: {', '.join(m.name for m in models)}.")
-        settings, replicas = matches[0].scheduling, replicas or len(matches[0].upstreams)
+        settings, pace_ms = matches[0].scheduling, matches[0].pace_ms
+        replicas = replicas or len(matches[0].upstreams)
         if not derived:
             choice |= {"model": None, "profile": choice["profile"] or matches[0].profile}
     elif choice["model"] is not None and choice["gpu"] is None:
         raise InputError("--model needs --gpu, for a derived profile, or --config, to choose among its models.")
     given = {"max_batch": max_batch, "target_token_ms": target_token_ms}
     settings = settings.model_copy(update={name: value for name, value in given.items() if value is not None})
-    return chosen_profile(log.typical_lengths(), **choice), replicas or 1, settings
+    return chosen_profile(log.typical_lengths(), **choice), replicas or 1, settings, pace_ms
 
 
 def _print_outcomes(outcomes: list[Outcome]) -> None:

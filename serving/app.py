@@ -43,6 +43,10 @@ def create_app(gateway: Gateway) -> ASGIApp:
         status, body = gateway.health()
         return JSONResponse(body, status)
 
+    @own.api_route("/health/live", methods=["GET", "HEAD"])
+    async def live() -> JSONResponse:
+        return JSONResponse({"status": "ok"})
+
     @own.exception_handler(ApiError)
     @own.exception_handler(HTTPException)
     async def refused(_: object, error: ApiError | HTTPException) -> JSONResponse:

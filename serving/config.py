@@ -19,6 +19,7 @@ from sweetspot.pacing import MAX_PACE_MS
 
 FORMAT_VERSION = 1
 ANY_MODEL = "*"
+ADDRESS = "{address}"
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -59,6 +60,7 @@ class UpstreamConfig(Settings):
     name: Name | None = None
     api_key_env: Name | None = None
     meter: str | None = None
+    resolve: bool = False
     connect_timeout_s: Positive = 5
     read_timeout_s: Positive = 600
     health_path: Annotated[str, Field(pattern="^/")] | None = None
@@ -78,6 +80,14 @@ class UpstreamConfig(Settings):
         if parts.username is not None:
             raise ValueError("keep credentials out of the URL, and name a variable that holds the key in api_key_env")
         return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/') or '/v1'}"
+
+    @model_validator(mode="after")
+    def _resolvable(self) -> Self:
+        if self.resolve and not self.url.startswith("http://"):
+            raise ValueError("resolve needs an http:// URL, since a certificate would not name each address")
+        if self.meter and self.resolve != (ADDRESS in self.meter):
+            raise ValueError(f"with resolve, and only then, the meter names each replica's host as {ADDRESS}")
+        return self
 
     @property
     def label(self) -> str:
@@ -177,6 +187,8 @@ class GatewayConfig(Settings):
     body_timeout_s: Positive = 60
     send_timeout_s: Positive = 60
     startup_wait_s: Annotated[float, Field(ge=0)] = 3
+    wait_for_engines: bool = True
+    log_format: Literal["text", "json"] = "text"
     shutdown_grace_s: Annotated[float, Field(ge=0)] = 25
     accounting: AccountingSettings = AccountingSettings()
     models: Annotated[tuple[ModelConfig, ...], Field(min_length=1)]
@@ -197,6 +209,28 @@ class GatewayConfig(Settings):
                     if seen.setdefault(identity, upstream) != upstream:
                         raise ValueError(f"upstream {identity!r} is described in two ways; make them the same")
         return self
+
+
+_FIXED = ("host", "port", "log_format")
+_FIXED_IN_ACCOUNTING = (
+    "ledger",
+    "ledger_timeout_s",
+    "fsync",
+    "reservation_ttl_s",
+    "meter_interval_s",
+    "correction_half_life_s",
+)
+
+
+def reloaded(old: GatewayConfig, new: GatewayConfig) -> tuple[GatewayConfig, list[str]]:
+    """The new config with the old values of the settings that need a restart, and which of those have changed."""
+
+    def changed(before: Settings, after: Settings, names: tuple[str, ...]) -> dict[str, Any]:
+        return {name: getattr(before, name) for name in names if getattr(before, name) != getattr(after, name)}
+
+    own, accounting = changed(old, new, _FIXED), changed(old.accounting, new.accounting, _FIXED_IN_ACCOUNTING)
+    config = new.model_copy(update=own | {"accounting": new.accounting.model_copy(update=accounting)})
+    return config, [*own, *(f"accounting.{name}" for name in accounting)]
 
 
 def read_config(path: Path) -> dict[str, Any]:

@@ -1,20 +1,47 @@
-"""The life of everything that the pipeline needs: its start, its health and its end."""
+"""The life of everything that the pipeline needs: its start, its reloads, its health and its end."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from serving.accounting.facade import Accounting
+from serving.api.caller import Caller
 from serving.api.dialects import Json
 from serving.api.intake import Intake
-from serving.config import GatewayConfig
+from serving.config import GatewayConfig, reloaded
+from serving.engines.discovery import Discovery
 from serving.engines.models import Model, Models
 from serving.engines.replica import Replica
 from serving.errors import log
+from serving.faults import Fault
+from serving.metering.registry import Served
 from serving.pipeline import Pipeline
-from serving.preparing.counting.tokenizer import load_tokenizer
-from sweetspot import InputError, load_profile
+from serving.preparing.counting.tokenizer import Tokenizer, load_tokenizer
+from serving.preparing.video.service import Videos
+from sweetspot import InputError, Profile, load_profile
+
+_CHORE_S, _LOOK_UP_S = 0.1, 5.0
+_NEW_REPLICA_S = 2.0  # how long a reload waits for one to answer
+
+
+class Files(NamedTuple):
+    """What a config names, by the names that it gives."""
+
+    profiles: dict[str, Profile]
+    tokenizers: dict[str, Tokenizer]
+
+
+@dataclass
+class Generation:
+    """What one config set up. Once it is replaced, it lives on until the `callers` of that moment have gone."""
+
+    models: dict[str, Model] = field(default_factory=dict)
+    replicas: dict[str, Replica] = field(default_factory=dict)
+    served: list[Served] = field(default_factory=list)
+    callers: set[Caller] = field(default_factory=set)
 
 
 class Gateway:
@@ -22,7 +49,12 @@ class Gateway:
         self.config = config
         self.models, self.accounting, self.intake = Models(), Accounting(config.accounting), Intake(config)
         self.pipeline = Pipeline(self.models, self.accounting, self.intake)
-        self._replicas: dict[str, Replica] = {}
+        self.reload_failed = False
+        self._files, self._discovery = Files({}, {}), Discovery()
+        self._current = Generation()
+        self._old: list[Generation] = []
+        self._changing = asyncio.Lock()
+        self._stale = Fault("The replicas are up to date again.")
         self._draining = False
 
     @asynccontextmanager
@@ -30,9 +62,39 @@ class Gateway:
         """Raises `InputError` if the gateway cannot serve."""
         async with AsyncExitStack() as cleanup:
             cleanup.callback(self.intake.threads.shutdown, wait=False, cancel_futures=True)
-            await self._start(cleanup)
+            cleanup.push_async_callback(lambda: _close([self._current, *self._old], []))
+            files = self._load(self.config)
+            await self._discovery.look_up(self.config)
+            self._add_replicas(self._current, self.config)
+            await self._wait_for_engines()
+            first = await self._prepare(self.config, files, self._current)
+            await self.accounting.start()
+            cleanup.push_async_callback(self.accounting.stop)
+            await self.accounting.open_meters(first.served)
+            self._current = Generation()
+            await self._switch(self.config, files, first)
+            cleanup.push_async_callback(self._changing.acquire)  # so that a meter that is being stopped is flushed
+            for chore in (self.intake.enforce_timeouts(), self._follow_engines()):
+                cleanup.callback(asyncio.create_task(chore).cancel)
             cleanup.push_async_callback(self.intake.close)
             yield self
+
+    async def reload(self, read: Callable[[], GatewayConfig]) -> None:
+        """Serve the config that `read` gives, and drop no request. If anything is wrong, nothing changes."""
+        async with self._changing:
+            try:
+                config, fixed = reloaded(self.config, await asyncio.to_thread(read))
+                files = await asyncio.to_thread(self._load, config)
+                await self._discovery.look_up(config)
+                await self._apply(config, files, strict=True)
+            except Exception as error:
+                self.reload_failed, unforeseen = True, not isinstance(error, InputError)
+                log.error("The config was not reloaded, and the old one still runs. %s", error, exc_info=unforeseen)
+                return
+        self.reload_failed = False
+        if fixed:
+            log.warning("A change to %s needs a restart.", ", ".join(fixed))
+        log.info("Reloaded the config. Serving %s on %s.", self.model_names, ", ".join(self.models.replicas))
 
     def drain(self) -> None:
         """Begin to shut down: send on what is held, and give what is running its grace."""
@@ -41,61 +103,142 @@ class Gateway:
             model.scheduler.drain()
         asyncio.get_running_loop().call_later(self.config.shutdown_grace_s, self.intake.abort_all)
 
-    def takes_requests(self, replica: Replica) -> bool:
-        return any(model.takes_requests(replica) for model in self.models.values() if replica.name in model.replicas)
+    @property
+    def model_names(self) -> str:
+        return ", ".join(model.name if model.known else model.config.name for model in self.models.values())
 
     def health(self) -> tuple[int, Json]:
-        replicas, accounts = self._replicas.values(), self.accounting.metering.accounts
-        upstreams = {
-            replica.name: {
-                "healthy": self.takes_requests(replica),
-                "in_flight": accounts[replica.name].load.in_flight,
-                **({"problem": problem} if (problem := replica.problem or replica.standing.problem) else {}),
-            }
-            for replica in replicas
-        }
-        sound, serving = not any("problem" in each for each in upstreams.values()), any(r.healthy for r in replicas)
+        accounts, upstreams = self.accounting.metering.accounts, {}
+        for name, replica in self.models.replicas.items():
+            unlisted = [model.config.upstream_model for model in self.models.values() if name in model.unlisted]
+            notes = {"problem": replica.problem or replica.standing.problem, "unlisted_models": unlisted}
+            state = {"healthy": self.models.takes_requests(replica), "in_flight": accounts[name].load.in_flight}
+            upstreams[name] = state | {note: value for note, value in notes.items() if value}
+        sound = all(each["healthy"] and "problem" not in each for each in upstreams.values())
+        serving = any(each["healthy"] for each in upstreams.values())
         status = "draining" if self._draining else "ok" if sound else "degraded" if serving else "unavailable"
         held = sum(model.scheduler.held for model in self.models.values())
         body = {"status": status, "upstreams": upstreams, "held": held, **self.accounting.status()}
         return 200 if status in ("ok", "degraded") else 503, body
 
-    async def _start(self, cleanup: AsyncExitStack) -> None:
-        models = self.config.models
-        profiles = [load_profile(model.profile) for model in models]
-        for config in (config for model in models for config in model.upstreams):
-            if config.label not in self._replicas:
-                self._replicas[config.label] = replica = Replica(config)
-                cleanup.push_async_callback(replica.close)
-        tokenizers = {source: load_tokenizer(source) for source in {model.tokenizer for model in models} if source}
-        await self._wait_for_engines()
+    def _load(self, config: GatewayConfig) -> Files:
+        """A tokenizer is slow to load, so it is loaded once."""
+        sources, loaded = {model.tokenizer for model in config.models}, self._files.tokenizers
+        profiles = {model.profile: load_profile(model.profile) for model in config.models}
+        return Files(profiles, {source: loaded.get(source) or load_tokenizer(source) for source in sources if source})
 
-        for settings, profile in zip(models, profiles, strict=True):
-            replicas = [self._replicas[config.label] for config in settings.upstreams]
-            model = Model(settings, profile, tokenizers.get(settings.tokenizer or ""), replicas)
-            self.models[settings.name] = model
-            cleanup.push_async_callback(model.videos.close)
-            for replica in replicas:
-                self.accounting.metering.add(replica.name, model.name, profile, replica.config.meter)
-        await self.accounting.start()
-        cleanup.push_async_callback(self.accounting.stop)
-        for model in self.models.values():
-            self.accounting.describe(model.name, model.replicas, model.profile, model.config.scheduling)
-        for chore in (self.intake.enforce_timeouts(), *(replica.watch() for replica in self._replicas.values())):
-            cleanup.callback(asyncio.create_task(chore).cancel)
+    def _add_replicas(self, generation: Generation, config: GatewayConfig) -> None:
+        for upstream in (upstream for model in config.models for upstream in model.upstreams):
+            for each in self._discovery.replicas(upstream):
+                if each.label not in generation.replicas:
+                    old = self._current.replicas.get(each.label)
+                    generation.replicas[each.label] = old if old and old.config == each else Replica(each, old)
+
+    async def _prepare(self, config: GatewayConfig, files: Files, new: Generation) -> Generation:
+        for settings in config.models:
+            found = (each.label for upstream in settings.upstreams for each in self._discovery.replicas(upstream))
+            replicas, profile = [new.replicas[name] for name in dict.fromkeys(found)], files.profiles[settings.profile]
+            tokenizer, old = files.tokenizers.get(settings.tokenizer or ""), self.models.get(settings.name)
+            model = new.models[settings.name] = await asyncio.to_thread(
+                Model, settings, profile, tokenizer, replicas, old
+            )
+            new.served += [Served(each.name, model.name, profile, each.config.meter, model.known) for each in replicas]
+        return new
+
+    async def _apply(self, config: GatewayConfig, files: Files, *, strict: bool) -> None:
+        """Unless `strict`, a meter that cannot be opened is tried again, and keeps no replica out."""
+        new = Generation()
+        try:
+            self._add_replicas(new, config)
+            added = [each for name, each in new.replicas.items() if each is not self._current.replicas.get(name)]
+            if added:
+                await asyncio.wait([replica.probe() for replica in added], timeout=_NEW_REPLICA_S)
+            await self._prepare(config, files, new)
+            await self.accounting.open_meters(new.served, strict=strict)
+        except BaseException:
+            self._old.append(new)  # to be closed, as far as nothing else uses it
+            await self._clear_away()
+            raise
+        await self._switch(config, files, new)
+        for replica in added:
+            if not replica.healthy:
+                log.warning("Upstream %s is left out until it is healthy: %s.", replica.name, replica.problem)
+
+    async def _switch(self, config: GatewayConfig, files: Files, new: Generation) -> None:
+        """No request runs between its steps."""
+        old, self._current = self._current, new
+        old.callers = set(self.intake.callers)
+        self._old.append(old)
+        self.config, self.intake.config, self._files = config, config, files
+        self.accounting.settings = config.accounting
+        for name, model in old.models.items():
+            model.detach(new.models.get(name))
+        self.models.clear()
+        self.models.update(new.models)
+        for name, model in new.models.items():
+            model.attach()
+            if model.known and (name not in old.models or _setup(old.models[name]) != _setup(model)):
+                self.accounting.describe(model.name, model.replicas, model.profile, model.config.scheduling)
+        await self.accounting.serve(new.served)
+
+    async def _clear_away(self) -> None:
+        """Close what only the generations with no caller left still use."""
+        done = [each for each in self._old if each.callers.isdisjoint(self.intake.callers)]
+        if done:
+            self._old = [each for each in self._old if not any(each is other for other in done)]
+            living = [self._current, *self._old]
+            await self.accounting.keep_only([served for each in living for served in each.served])
+            await _close(done, living)
+
+    async def _follow_engines(self) -> None:
+        look_up_at = time.monotonic() + _LOOK_UP_S
+        while True:
+            await asyncio.sleep(_CHORE_S)
+            stale = not self._stale.times and any(not model.known and model.healthy for model in self.models.values())
+            if time.monotonic() >= look_up_at:
+                look_up_at = time.monotonic() + _LOOK_UP_S
+                stale |= await self._discovery.look_up(self.config) or bool(self._stale.times)
+            if self._old or stale:
+                await asyncio.shield(self._catch_up(stale and not self._draining))
+
+    async def _catch_up(self, stale: bool) -> None:
+        async with self._changing:
+            await self._clear_away()
+            if stale:
+                try:
+                    await self._apply(self.config, self._files, strict=False)
+                except Exception as error:
+                    return self._stale.begin(f"Cannot follow a change in the replicas: {error}")
+                self._stale.end()
+                log.info("Serving %s on %s.", self.model_names, ", ".join(self.models.replicas))
+        return None
 
     async def _wait_for_engines(self) -> None:
-        replicas, give_up_at = list(self._replicas.values()), time.monotonic() + self.config.startup_wait_s
+        replicas, needed = list(self._current.replicas.values()), self.config.wait_for_engines
+        give_up_at = time.monotonic() + self.config.startup_wait_s * needed
         while True:
-            await asyncio.gather(*(replica.probe() for replica in replicas if not replica.healthy))
+            probes = [replica.probe() for replica in replicas if not replica.healthy]
+            await asyncio.wait(probes or [replicas[0].probe()], timeout=None if needed else _NEW_REPLICA_S)
             down = [replica for replica in replicas if not replica.healthy]
             if not down or time.monotonic() >= give_up_at:
                 break
             await asyncio.sleep(0.2)
-        if down == replicas:
+        if needed and down == replicas:
             raise InputError(
                 f"Cannot reach the engine at {down[0].config.url}: {down[0].problem}. Start it or correct the URL; "
-                "--wait-s gives a slow engine time to load."
+                "--wait-s gives a slow engine time to load, and --no-wait starts without it."
             )
         for replica in down:
             log.warning("Upstream %s is left out until it is healthy: %s.", replica.name, replica.problem)
+
+
+def _setup(model: Model) -> tuple[object, ...]:
+    return model.known, model.name, list(model.replicas), model.profile, model.config.scheduling
+
+
+async def _close(done: list[Generation], living: list[Generation]) -> None:
+    def parts(generations: list[Generation]) -> set[Replica | Videos]:
+        replicas = {replica for each in generations for replica in each.replicas.values()}
+        return replicas | {model.videos for each in generations for model in each.models.values()}
+
+    await asyncio.gather(*(part.close() for part in parts(done) - parts(living)))

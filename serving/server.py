@@ -6,10 +6,11 @@ import gc
 import importlib
 import logging
 import os
+import signal
 import socket
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import cast
@@ -41,20 +42,45 @@ def claim_port(host: str, port: int) -> Iterator[socket.socket]:
         yield listener
 
 
-async def serve(config: GatewayConfig, listener: socket.socket, stop: asyncio.Event | None = None) -> None:
+Reader = Callable[[], GatewayConfig]
+
+
+async def serve(
+    config: GatewayConfig,
+    listener: socket.socket,
+    stop: asyncio.Event | None = None,
+    reloads: asyncio.Queue[Reader] | None = None,
+) -> None:
     """Serve until SIGINT, SIGTERM or `stop`. Requests in flight get `shutdown_grace_s` to finish."""
     async with Gateway(config).running() as gateway:
         port = listener.getsockname()[1]
         with _explained(config.host, port):
             listener.listen(_BACKLOG)
         host = f"[{config.host}]" if ":" in config.host else config.host
-        log.info("Serving %s at http://%s:%d/v1", ", ".join(m.name for m in gateway.models.values()), host, port)
+        log.info("Serving %s at http://%s:%d/v1", gateway.model_names, host, port)
         log.info("The dashboard is at http://%s:%d/dashboard", host, port)
-        await _Server(gateway, stop).serve([listener])
+        reloading = asyncio.create_task(_reload(gateway, reloads or asyncio.Queue()))
+        try:
+            await _Server(gateway, stop).serve([listener])
+        finally:
+            reloading.cancel()
 
 
-def run(config: GatewayConfig, listener: socket.socket) -> None:
-    """Serve as the whole of this process."""
+async def _reload(gateway: Gateway, reloads: asyncio.Queue[Reader]) -> None:
+    while True:
+        await asyncio.shield(gateway.reload(await reloads.get()))
+        reloads.task_done()
+
+
+async def _serve_with_sighup(config: GatewayConfig, listener: socket.socket, read: Reader) -> None:
+    reloads: asyncio.Queue[Reader] = asyncio.Queue()
+    if sys.platform != "win32":
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloads.put_nowait, read)
+    await serve(config, listener, reloads=reloads)
+
+
+def run(config: GatewayConfig, listener: socket.socket, read: Reader) -> None:
+    """Serve as the whole of this process. On SIGHUP, `read` gives the config anew."""
     _allow_many_sockets()
     gc.collect()
     gc.freeze()  # what has been imported lives for ever, and need not be scanned again
@@ -62,7 +88,9 @@ def run(config: GatewayConfig, listener: socket.socket) -> None:
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
     # Leaving an answer unfinished is how a client is told that the engine broke off.
     logging.getLogger("uvicorn.error").addFilter(lambda record: "without completing" not in str(record.msg))
-    importlib.import_module("asyncio" if sys.platform == "win32" else "uvloop").run(serve(config, listener))
+    importlib.import_module("asyncio" if sys.platform == "win32" else "uvloop").run(
+        _serve_with_sighup(config, listener, read)
+    )
 
 
 class _Server(uvicorn.Server):

@@ -2,8 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from serving.accounting.keyring import Keyring
@@ -17,7 +19,8 @@ from serving.faults import Fault
 from serving.ledger.budgets import Claim, Denial
 from serving.ledger.gateways import new_id
 from serving.ledger.records import NO_KEY, Amendment, Batch, Key, Lease, Refusal, Row, Tenant
-from serving.metering.accounts import Metering
+from serving.metering.registry import Metering, Served
+from serving.metering.sources import Source
 from serving.policy.pricing import Pricing, Usage
 from sweetspot import Profile
 
@@ -63,15 +66,30 @@ class Accounting:
         """After the last request has settled: read the meters once more, and write all that is left."""
         if self._ticking:
             self._ticking.cancel()
-        await asyncio.gather(*(source.stop() for source in self.metering.sources))
-        for source in self.metering.sources:
-            source.tick(self.writer.pending if self.writer else None)
+        await self._stop_sources(self.metering.sources)
         if self.writer:
             await self.writer.close()
         for threads in (self._readers, self._renewer):
             threads.shutdown(wait=False, cancel_futures=True)
         if self._database:
             self._database.close()
+
+    async def open_meters(self, served: Sequence[Served], *, strict: bool = True) -> None:
+        """The step before `serve` that can raise `InputError`."""
+        await self.metering.start(self._renew if self._database else None, served, strict=strict)
+
+    async def serve(self, served: Sequence[Served]) -> None:
+        """Account for these from now on. That holds before it first waits, and what was learned is read after."""
+        self.metering.replace(served)
+        await self._restore_learning()
+
+    async def keep_only(self, served: Collection[Served]) -> None:
+        await self._stop_sources(self.metering.keep_only(served))
+
+    async def _stop_sources(self, sources: list[Source]) -> None:
+        await asyncio.gather(*(source.stop() for source in sources))
+        for source in sources:
+            source.tick(self.writer.pending if self.writer else None)
 
     def status(self) -> dict[str, Any]:
         return {
@@ -182,8 +200,9 @@ class Accounting:
             if self._database:
                 from serving.ledger.lessons import windows_of
 
-                with self._database.reading() as connection:
-                    learning.restore(windows_of(connection, learning.upstream, learning.model))
+                reading = partial(windows_of, upstream=learning.upstream, model=learning.model)
+                with suppress(ApiError):  # it then learns afresh
+                    learning.restore(await self.read(lambda views: reading(views.connection)))  # noqa: B023
         await self.metering.refit()
 
     async def _renew(self, tenant: Tenant) -> Lease | None:

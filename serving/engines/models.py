@@ -19,6 +19,7 @@ from serving.preparing.counting.tokenizer import ESTIMATE, UPPER_BOUND, Tokenize
 from serving.preparing.planner import Planner
 from serving.preparing.video.service import Videos
 from serving.scheduling import Scheduler
+from serving.scheduling.jobs import Avoids
 from sweetspot import InputError, Profile
 
 _QUANTIZED = re.compile(r"(?<![a-z])((nv|mx)?fp[48]|int[48]|w[48]a\d+|[48]-?bit|awq|gptq|i?q\d_)", re.IGNORECASE)
@@ -26,33 +27,83 @@ _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 
 
 class Model:
-    """Made once its replicas have been probed, since it learns from what they say they serve."""
+    """Made once its replicas have been probed, since it learns from what they say they serve.
 
-    def __init__(self, config: ModelConfig, profile: Profile, tokenizer: Tokenizer | None, replicas: list[Replica]):
+    A reload that changes anything of it makes a new one, which takes what still holds from the `previous`. Making one
+    may be slow, and changes nothing until `attach`.
+    """
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        profile: Profile,
+        tokenizer: Tokenizer | None,
+        replicas: list[Replica],
+        previous: "Model | None" = None,
+    ) -> None:
         self.config, self.profile = config, profile
         self.replicas = {replica.name: replica for replica in replicas}
+        self.known = any(replica.healthy or replica.served for replica in replicas)
+        """Until an engine has answered, its name and its tokenizer are unknown, and it serves nothing."""
         self.limits = config.truncation.limits
-        self.scheduler = Scheduler(profile, config.scheduling)
-        self.name = config.name if config.name != ANY_MODEL else self.entry.get("id", "default")[:200]
-        self._counter = Counter(tokenizer or self._served_tokenizer() or ESTIMATE, config.media_tokens)
+        self.name: str = config.name if config.name != ANY_MODEL else self.entry.get("id", "default")[:200]
+        self._names = self.known, self.name, self.entry.get("id"), self.entry.get("root")
+        previous = previous if previous and previous._names == self._names else None
+
+        def kept(*settings: str) -> "Model | None":
+            same = previous and all(getattr(previous.config, name) == getattr(config, name) for name in settings)
+            return previous if same else None
+
+        self.scheduler: Scheduler = (
+            old.scheduler
+            if (old := kept("scheduling")) and old.profile == profile
+            else Scheduler(profile, config.scheduling)
+        )
+        self._counter: Counter = (
+            old._counter
+            if (old := kept("tokenizer", "media_tokens")) and old._counter.exact
+            else Counter(tokenizer or self._served_tokenizer() or ESTIMATE, config.media_tokens)
+        )
         self.upper_bound = Counter(UPPER_BOUND, config.media_tokens)
-        self.videos = Videos(config.video, self.entry)
+        self.videos: Videos = old.videos if (old := kept("video")) else Videos(config.video, self.entry)
         self.profile_warning: str | None = None
         """The code that every figure for this model carries."""
+        self.unlisted: list[str] = []
+        """The replicas that list their models, and not the `upstream_model`."""
         self.planner: Planner
-        self._dialect: Dialect = CHAT
-        self._proven = False
+        self._dialect: Dialect = previous._dialect if previous else CHAT
+        self._proven: bool = previous._proven if previous else False
+        self._said: set[str] = previous._said if previous else set()
+        self._successor: Model | None = None
+
+    def attach(self) -> None:
+        """Begin to serve."""
         self._refresh()
-        for replica in replicas:
+        for replica in self.replicas.values():
             replica.on_health.append(self._refresh)
-        if self.profile_warning:
-            log.warning(
-                "Profile %s is not known to describe the engine behind %s, so every figure will carry %s. "
-                "`sweetspot measure` makes a profile that does.",
-                *(profile.name, self.name, self.profile_warning),
+        if self.known and self.profile_warning:
+            self._say(
+                f"Profile {self.profile.name} is not known to describe the engine behind {self.name}, so every figure "
+                f"will carry {self.profile_warning}. `sweetspot measure` makes a profile that does."
             )
-        if self.limits.any and not self._counter.exact:
-            log.warning("No tokenizer was found for %s, so its limits use estimates. Give --tokenizer.", self.name)
+        if self.known and self.limits.any and not self._counter.exact:
+            self._say(f"No tokenizer was found for {self.name}, so its limits use estimates. Give --tokenizer.")
+
+    def detach(self, successor: "Model | None") -> None:
+        """Its requests in flight go on. Those that are held stay so if the successor has the same queue."""
+        for replica in self.replicas.values():
+            replica.on_health.remove(self._refresh)
+        if successor and successor.scheduler is self.scheduler:
+            self._successor = successor
+        else:
+            self.scheduler.drain()
+
+    def replica(self, name: str) -> Replica:
+        """The one that the scheduler chose, which may have come with a later config."""
+        model = self
+        while name not in model.replicas and model._successor:
+            model = model._successor
+        return model.replicas[name]
 
     @property
     def healthy(self) -> bool:
@@ -90,7 +141,7 @@ class Model:
     def takes_requests(self, replica: Replica) -> bool:
         """One that fails on requests still gets them if there is no better one."""
         sound = (each.healthy and not each.standing.problem for each in self.replicas.values())
-        return replica.healthy and not (replica.standing.problem and any(sound))
+        return self.known and replica.healthy and not (replica.standing.problem and any(sound))
 
     def unreachable(self, *, tried: bool) -> ApiError:
         message = f"No engine for the model {self.name!r} can be reached. Try again."
@@ -103,8 +154,14 @@ class Model:
 
     def _refresh(self) -> None:
         config, entry = self.config, self.entry
-        avoided = {name: each.standing.avoids for name, each in self.replicas.items() if each.standing.troubled}
-        self.scheduler.set_replicas({name: replica.healthy for name, replica in self.replicas.items()}, avoided)
+        wanted, replicas = config.upstream_model, self.replicas.items()
+        listed = {name: [entry["id"] for entry in each.served] for name, each in replicas if wanted and each.served}
+        self.unlisted = [name for name, ids in listed.items() if wanted not in ids]
+        for name in self.unlisted:
+            self._say(f"Upstream {name} does not list the upstream_model {wanted!r}. It lists {listed[name][:10]}.")
+        avoided: dict[str, Avoids] = {name: each.standing.avoids for name, each in replicas if each.standing.troubled}
+        avoided |= dict.fromkeys(self.unlisted if len(self.unlisted) < len(replicas) else (), lambda _: True)
+        self.scheduler.set_replicas({name: self.known and each.healthy for name, each in replicas}, avoided)
         kind = kind_of(entry)
         stated = kind.context_tokens(entry)
         context = config.context_tokens or (stated if type(stated) is int and stated > 0 else None)
@@ -115,6 +172,11 @@ class Model:
         found = False if False in verdicts else True if verdicts == {True} else None
         matches = found if config.profile_matches is None else config.profile_matches
         self.profile_warning = None if matches else PROFILE_UNVERIFIED if matches is None else PROFILE_MISMATCH
+
+    def _say(self, warning: str) -> None:
+        if warning not in self._said:
+            self._said.add(warning)
+            log.warning("%s", warning)
 
     def _served_tokenizer(self) -> Tokenizer | None:
         """The tokenizer of the model that the engine names. It is downloaded only if a limit needs it."""
@@ -127,6 +189,13 @@ class Model:
 
 class Models(dict[str, Model]):
     """By the names in the config."""
+
+    def takes_requests(self, replica: Replica) -> bool:
+        return any(model.takes_requests(replica) for model in self.values() if replica.name in model.replicas)
+
+    @property
+    def replicas(self) -> dict[str, Replica]:
+        return {name: replica for model in self.values() for name, replica in model.replicas.items()}
 
     def find(self, name: Any) -> Model:
         """The one that serves a request's `model`."""

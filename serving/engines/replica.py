@@ -19,6 +19,7 @@ from serving.api.dialects import DIALECTS
 from serving.api.events import parse_json
 from serving.config import UpstreamConfig
 from serving.engines.kinds import kind_of
+from serving.engines.kinds.base import Kind
 from serving.engines.standing import SILENCE_S, Standing
 from serving.errors import ApiError, log
 from serving.faults import Fault
@@ -59,19 +60,23 @@ class Pace(NamedTuple):
 class Replica:
     """Made inside the serving loop. Its `name` is its id: in the scheduler, the meters and the ledger."""
 
-    def __init__(self, config: UpstreamConfig) -> None:
+    def __init__(self, config: UpstreamConfig, previous: "Replica | None" = None) -> None:
         self.config, self.name = config, config.label
-        self.kind = kind_of({})
+        self.kind: Kind = kind_of({})
         self.healthy = False
         self.paces = False
         """Whether the engine says that it runs the pacing plugin."""
         self.problem = "not checked yet"
         self.served: list[dict[str, Any]] = []
         """The engine's own list of models."""
-        self.tokens_per_s, self.cache_hits = 50.0, CacheHits()
+        self.cache_hits: CacheHits = CacheHits()
+        self.tokens_per_s: float = 50.0
         """A moving mean, to price an answer that was abandoned before any of it was seen."""
         self.thinking_refused_s = -math.inf
         """When it last refused a budget for thinking."""
+        if previous and previous.config.url == config.url:  # only its settings have changed
+            self.tokens_per_s, self.cache_hits = previous.tokens_per_s, previous.cache_hits
+            self.served, self.kind = previous.served, previous.kind
         self.on_health: list[Callable[[], None]] = []
         self._headers = [("accept-encoding", "identity")]
         if config.api_key_env is not None:
@@ -93,8 +98,10 @@ class Replica:
         self._absent: set[str] = set()  # the checks for which the engine has no route
         self._refusing = Fault(f"Upstream {self.name} accepts the gateway's key again.")
         self.standing = Standing(self.name, self._try, self._changed)
+        self._watching = asyncio.create_task(self._watch())
 
     async def close(self) -> None:
+        self._watching.cancel()
         self.standing.close()
         if self._probing is not None:
             self._probing.cancel()
@@ -149,7 +156,7 @@ class Replica:
             self._probing = asyncio.create_task(self._probe())
         return asyncio.shield(self._probing)
 
-    async def watch(self) -> None:
+    async def _watch(self) -> None:
         waited_s = 0.0
         while True:
             await asyncio.sleep(step_s := min(_PROBE_WHILE_DOWN_S, self.config.health_interval_s))

@@ -29,6 +29,11 @@ class Learning:
         self._news = False
         self._fitted_s = -math.inf
 
+    def start_from(self, start: Profile) -> None:
+        """The configured profile may have changed. What the meter showed still holds."""
+        self._news |= start != self._start
+        self._start = start
+
     def restore(self, windows: Mapping[int, Window]) -> None:
         self._memory, self._news = Memory(windows), bool(windows)
 

@@ -36,10 +36,11 @@ class Poller:
     _meter: Meter | None = None
     _thread: threading.Thread | None = None
 
-    async def start(self, interval_s: float) -> None:
-        """Take the first reading. A meter that is set up wrongly is an error; one that is out of reach is retried."""
+    async def start(self, interval_s: float, *, strict: bool) -> None:
+        """Take the first reading. If `strict`, a meter that is set up wrongly is an error. Any other is retried."""
         try:
-            await asyncio.to_thread(self._open)
+            if strict:
+                await asyncio.to_thread(self._open)
         except MeterError as error:
             if not isinstance(error.__context__, OSError):
                 raise MeterError(f"The meter of the upstream {self._name}: {error}") from None
@@ -55,7 +56,8 @@ class Poller:
 
     def _open(self) -> Meter:
         meter = open_meter(self._spec)
-        for device in meter.devices:
+        devices = tuple(_LOOPBACK.sub(f"//{socket.gethostname()}", name) for name in meter.devices)
+        for device in devices:
             if (owner := self._owners.setdefault(device, self._name)) != self._name:
                 meter.close()
                 raise InputError(
@@ -66,10 +68,7 @@ class Poller:
         self.most_watts = 2 * (facts.get("power_limit_watts") or 0) or _MOST_WATTS_A_GPU * facts.get(
             "gpu_count", _MOST_GPUS
         )
-        self._meter, self.devices = (
-            meter,
-            tuple(_LOOPBACK.sub(f"//{socket.gethostname()}", name) for name in meter.devices),
-        )
+        self._meter, self.devices = meter, devices
         return meter
 
     def _read(self) -> tuple[float, float | None, str | None]:

@@ -29,9 +29,10 @@ class Source:
     """
 
     def __init__(
-        self, meter: str | None, idle_watts: float | None, on_metered: Callable[[Row, float, float], None]
+        self, label: str, meter: str | None, idle_watts: float | None, on_metered: Callable[[Row, float, float], None]
     ) -> None:
         self.meter, self._idle_watts = meter, idle_watts
+        self._label = label  # in the ledger, where it must not change or be used again
         self.loads: dict[str, Load] = {}
         """By the name of each replica on these GPUs."""
         self.totals = MeterHour()
@@ -55,7 +56,15 @@ class Source:
 
     @property
     def name(self) -> str:
-        return "+".join(self.loads)
+        return "+".join(self.loads) or self._label
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return self._poller.devices if self._poller else ()
+
+    @property
+    def busy(self) -> bool:
+        return any(load.requests for load in self.loads.values())
 
     def spread(self, estimated_joules: float, start_s: float, end_s: float) -> None:
         for step, part in self._timeline.over(start_s, end_s):
@@ -72,15 +81,15 @@ class Source:
         steps, hours = self._timeline.changes(), self._hours.changes()
         if pending and (steps or hours):
             batch = pending()
-            batch.timeline.update({(index * TIMELINE_STEP_S, self.name): step for index, step in steps.items()})
-            batch.meters.update({(hour, self.name): totals for hour, totals in hours.items()})
+            batch.timeline.update({(index * TIMELINE_STEP_S, self._label): step for index, step in steps.items()})
+            batch.meters.update({(hour, self._label): totals for hour, totals in hours.items()})
 
-    async def start(self, interval_s: float, owners: dict[str, str], renew: Renew | None) -> None:
+    async def start(self, interval_s: float, owners: dict[str, str], renew: Renew | None, *, strict: bool) -> None:
         """Open the meter, if there is one, wait for its first reading, and tell the other gateways."""
         if self.meter is not None and self._poller is None:
             self._interval_s, self.tenancy = interval_s, Tenancy(renew)
             self._poller = Poller(self.meter, self.name, owners, self._take)
-            await self._poller.start(interval_s)
+            await self._poller.start(interval_s, strict=strict)
             await self._renew()
             self._renewing = asyncio.create_task(self._keep_renewing())
 

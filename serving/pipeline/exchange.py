@@ -100,7 +100,7 @@ class Exchange:
         except NoReplica:
             raise model.unreachable(tried=bool(self._unreachable)) from None
         self._ticket.facts["held_s"] += self._slot.held_s
-        return model.replicas[self._slot.replica]
+        return model.replica(self._slot.replica)
 
     async def forward(self, replica: Replica) -> bool:
         """Send the request, and read the answer or pass its events on. False if the replica cannot be reached."""

@@ -2,9 +2,9 @@
 
 import logging
 import signal
-import socket
 import sys
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,9 @@ from sweetspot.profile_file import load_profile
 
 if TYPE_CHECKING:
     from serving.config import GatewayConfig
+
+Describe = Callable[["GatewayConfig"], "GatewayConfig"]
+"""Puts an engine that this command started in a config."""
 
 _NOT_STARTED_YET = "http://127.0.0.1:1/v1"
 _LIMITS = ("max_input_tokens", "max_joules", "max_joules_per_token")
@@ -41,11 +44,17 @@ _TRUNCATION = (*_LIMITS, "plan_concurrency", "strategy", "keep_first", "shadow")
 @click.option("--engine-args", metavar='"..."', help="More arguments for the launched engine.")
 @click.option("--no-low-idle", is_flag=True, default=None, help="Let the launched engine keep top clocks while idle.")
 @click.option("--pace-ms", type=PACE_MS, metavar="MS", help="The time between tokens that is good enough.")
-@click.option("--config", type=click.Path(path_type=Path), help="A YAML or JSON file; flags override it.")
+@click.option(
+    "--config",
+    type=click.Path(path_type=Path),
+    help="A YAML or JSON file; flags override it, and SIGHUP reads it again.",
+)
 @click.option("--host", metavar="ADDRESS", help="Where to listen.  [default: 127.0.0.1]")
 @click.option("--port", type=click.IntRange(0, 65535), metavar="N", help="[default: 8080]")
 @click.option("--cors-origin", "cors_origins", multiple=True, metavar="URL", help="A web page that may call it.")
 @click.option("--wait-s", type=click.FloatRange(0), metavar="S", help="How long to wait for the engines.  [default: 3]")
+@click.option("--no-wait", is_flag=True, default=None, help="Start even if no engine is up; /health says when one is.")
+@click.option("--log-format", type=click.Choice(["text", "json"]), help="[default: text]")
 @click.option("--profile", metavar="NAME_OR_FILE", help=f"See `sweetspot profiles`.  [default: {DEFAULT_PROFILE}]")
 @click.option("--tokenizer", metavar="ID_OR_FOLDER", help="[default: that of the model which the engine names]")
 @truncation_options
@@ -72,10 +81,30 @@ _TRUNCATION = (*_LIMITS, "plan_concurrency", "strategy", "keep_first", "shadow")
 @click.option("--meter", multiple=True, metavar="SPEC", help="Such as nvml; one for each --upstream, in their order.")
 def command(**flags: Any) -> None:
     """Run the OpenAI-compatible gateway. Every answer says what it cost in joules."""
-    from serving.config import read_config, validate
+    from serving.logs import log_to_stderr
     from serving.server import claim_port, run
 
     flags = {name: value for name, value in flags.items() if value not in (None, ())}
+    config, embedded = _configured(flags)
+    log_to_stderr(config.log_format)
+    # While starting; the server has handlers of its own.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    if sys.platform != "win32":
+        signal.signal(signal.SIGHUP, lambda *_: logging.warning("SIGHUP is ignored until the engine has started."))
+    with suppress(KeyboardInterrupt), claim_port(config.host, config.port) as listener, ExitStack() as stack:
+        with_engine: Describe = lambda config: config  # noqa: E731
+        if "launch" in flags:
+            with_engine = stack.enter_context(_launched(config, flags))
+        elif embedded:
+            with_engine = _start_embedded(flags.get("model"), stack)
+        run(with_engine(config), listener, lambda: with_engine(_configured(flags)[0]))
+
+
+def _configured(flags: dict[str, Any]) -> tuple["GatewayConfig", bool]:
+    """The file as it is now, under the flags, and whether it wants the embedded engine."""
+    from serving.config import read_config, validate
+
+    flags = dict(flags)
     path: Path | None = flags.get("config")
     fields = {} if path is None else read_config(path)
     if "launch" in flags:
@@ -90,14 +119,7 @@ def command(**flags: Any) -> None:
     config = validate(_with_flags(fields, flags), "the options" if path is None else str(path))
     for model in config.models:
         load_profile(model.profile)
-
-    _log_to_stderr()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while starting; the server has handlers of its own
-    with suppress(KeyboardInterrupt), claim_port(config.host, config.port) as listener, ExitStack() as engine:
-        if "launch" in flags:
-            _launch_and_run(config, flags, listener)
-        else:
-            run(_start_embedded(config, flags.get("model"), engine) if embedded else config, listener)
+    return config, embedded
 
 
 def _for_launch(fields: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
@@ -111,13 +133,13 @@ def _for_launch(fields: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]
     return fields | {"models": [models[0] | {"upstreams": [upstream]}]}
 
 
-def _launch_and_run(config: "GatewayConfig", flags: dict[str, Any], listener: socket.socket) -> None:
+@contextmanager
+def _launched(config: "GatewayConfig", flags: dict[str, Any]) -> Iterator[Describe]:
     from serving import launch
-    from serving.server import run
 
     try:
         with launch.vllm(flags["model"], flags.get("engine_args", ""), "no_low_idle" not in flags, config) as engine:
-            run(engine.described_in(config), listener)
+            yield engine.described_in
     except launch.EngineStopped as error:
         raise click.ClickException(str(error)) from None
 
@@ -147,29 +169,29 @@ def _with_flags(fields: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]
                 if video and isinstance(model.get("video"), dict | None):
                     model["video"] = (model.get("video") or {}) | video
     fields["accounting"] = override(fields.get("accounting"), "ledger")
+    if "no_wait" in flags:
+        fields["wait_for_engines"] = False
     if "wait_s" in flags:
         fields["startup_wait_s"] = flags["wait_s"]
-    return dict(override(fields, "host", "port", "cors_origins"))
+    return dict(override(fields, "host", "port", "cors_origins", "log_format"))
 
 
-def _start_embedded(config: "GatewayConfig", model_id: str | None, stack: ExitStack) -> "GatewayConfig":
+def _start_embedded(model_id: str | None, stack: ExitStack) -> Describe:
     from sweetspot.measuring.engines import EMBEDDED_MODEL, launch
 
     model_id = model_id or EMBEDDED_MODEL
     click.echo(f"Starting the embedded engine with {model_id}; this takes a minute or so.", err=True)
     engine = stack.enter_context(launch("transformers", model_id))
-    (model,) = config.models
-    settings = {
-        "upstreams": (model.upstreams[0].model_copy(update={"url": engine.url, "name": "embedded"}),),
-        "upstream_model": engine.model,
-        "tokenizer": model.tokenizer or model_id,
-        "prefix_cache": False,  # it reports no cache hits, so none can be charged for or planned on
-        "profile_matches": None if load_profile(model.profile).engine == "transformers" else False,
-    }
-    return config.model_copy(update={"models": (model.model_copy(update=settings),)})
 
+    def described_in(config: "GatewayConfig") -> "GatewayConfig":
+        (model,) = config.models
+        settings = {
+            "upstreams": (model.upstreams[0].model_copy(update={"url": engine.url, "name": "embedded"}),),
+            "upstream_model": engine.model,
+            "tokenizer": model.tokenizer or model_id,
+            "prefix_cache": False,  # it reports no cache hits, so none can be charged for or planned on
+            "profile_matches": None if load_profile(model.profile).engine == "transformers" else False,
+        }
+        return config.model_copy(update={"models": (model.model_copy(update=settings),)})
 
-def _log_to_stderr() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
-    for name in ("sweetspot", "serving"):
-        logging.getLogger(name).setLevel(logging.INFO)
+    return described_in

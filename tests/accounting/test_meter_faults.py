@@ -103,3 +103,29 @@ def test_a_meter_whose_owner_is_cut_off_passes_on_after_its_lease(metered, engin
     other.stop()
     assert totals(ledger)["meter"]["meter_joules"] < engine.counter() - before
     assert rows(ledger)[-1]["method"] == "estimated"
+
+
+def test_a_reload_keeps_the_correction_and_opens_and_closes_meters(site, engines, sqlite_ledger):
+    first, second = engines(idle_watts=1e-3), engines(idle_watts=1e-3)
+    before, wrong = first.counter() + second.counter(), {"metered": True, "profile": "llama-3.2-1b@h100-trtllm"}
+
+    def settings(*models):
+        return {"models": models, "accounting": {"ledger": sqlite_ledger, "meter_interval_s": 0.1}}
+
+    gateway = site.gateway(settings=settings(model(first, **wrong)))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: ask(gateway, max_tokens=300), range(4)))
+    until(lambda: totals(sqlite_ledger)["metered_requests"] == 4)
+    gateway.reload(
+        settings=settings(model(first, upstream={"read_timeout_s": 9}, **wrong), model(second, "n", **wrong))
+    )
+    assert ask(gateway).energy["correction"] > 3
+    running = gateway.open("POST", "/v1/chat/completions", chat(200))
+    until(lambda: first.running)
+    gateway.reload(settings=settings(model(second, "n", **wrong)))
+    assert (running.getresponse().status, ask(gateway, model="n", max_tokens=100).status) == (200, 200)
+    until(lambda: totals(sqlite_ledger)["metered_requests"] == 7)
+    gateway.reload(settings=settings(model(first, **wrong)))
+    gateway.stop()
+    drawn = first.counter() + second.counter() - before
+    assert totals(sqlite_ledger)["meter"]["meter_joules"] == pytest.approx(drawn, rel=1e-3)

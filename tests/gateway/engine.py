@@ -78,7 +78,7 @@ async def hanging(request):
 
 
 class Engine:
-    def __init__(self):
+    def __init__(self, host="127.0.0.1", port=0):
         self.seen = []
         self.abandoned_at = []
         self.handler = self.generate
@@ -90,7 +90,7 @@ class Engine:
         self.gather = 1
         """Answers wait until this many requests have come."""
         self.delay_s = 0.0
-        self.port = 0
+        self.host, self.port = host, port
         self._runner = None
 
     @property
@@ -102,7 +102,7 @@ class Engine:
         app.router.add_route("*", "/{path:.*}", self._handle)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=2048).start()
+        await web.TCPSite(self._runner, self.host, self.port, backlog=2048).start()
         self.port = self._runner.addresses[0][1]
 
     async def stop(self):

@@ -128,11 +128,20 @@ class Site:
 
     def gateway(self, *engines, settings=None, **model):
         """`model` is the config of the one model, unless `settings` lists models."""
-        fields = {"shutdown_grace_s": 0, "models": [{"upstreams": [e.url for e in engines], **model}]}
-        config = validate(fields | (settings or {}), "test")
+
+        def configured(*engines, settings=None, **model):
+            fields = {"shutdown_grace_s": 0, "models": [{"upstreams": [e.url for e in engines], **model}]}
+            return validate(fields | (settings or {}), "test")
+
+        def reload(*engines, **options):
+            self._gateways.loop.call_soon_threadsafe(reloads.put_nowait, lambda: configured(*engines, **options))
+            self._gateways.run(reloads.join())
+
+        config, reloads = configured(*engines, settings=settings, **model), asyncio.Queue()
         listener = self._stack.enter_context(claim_port("127.0.0.1", 0))
         caller, stop = Caller(listener.getsockname()[1]), asyncio.Event()
-        running = self._gateways.submit(serve(config, listener, stop))
+        running = self._gateways.submit(serve(config, listener, stop, reloads))
+        caller.reload = reload
         caller.begin_stop = lambda: self._gateways.loop.call_soon_threadsafe(stop.set)
         caller.stop = lambda: (caller.begin_stop(), running.result(60))
         until(lambda: running.done() or listening(caller.port), 120)

@@ -1,0 +1,116 @@
+"""Every replica's account and every meter, as the config comes and goes."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+from serving.config import AccountingSettings
+from serving.ledger.records import Row
+from serving.metering.accounts import Account
+from serving.metering.correction import Correction
+from serving.metering.learning import Learning
+from serving.metering.load import Load
+from serving.metering.sources import Source
+from serving.metering.tenancy import Renew
+from sweetspot import Profile
+
+
+class Served(NamedTuple):
+    """A model on a replica. It is not `known` until an engine has answered, and nothing is learned until then."""
+
+    replica: str
+    model: str
+    profile: Profile
+    meter: str | None = None
+    known: bool = True
+
+
+class Metering:
+    """`on_metered` gets each request's final share of a meter."""
+
+    def __init__(self, settings: AccountingSettings, on_metered: Callable[[Row, float], None]) -> None:
+        self.accounts: dict[str, Account] = {}
+        self.sources: list[Source] = []
+        self._settings, self._on_metered = settings, on_metered
+        self._served: list[Served] = []
+        self._owners: dict[str, str] = {}
+        self._labels: Counter[str] = Counter()
+
+    def add(self, replica: str, model: str, profile: Profile, meter: str | None = None, known: bool = True) -> None:
+        """Note that a replica serves a model. Replicas with the same meter share a source, which is charged once."""
+        self._served.append(Served(replica, model, profile, meter, known))
+        account, correction = self.accounts.get(replica), Correction(self._settings.correction_half_life_s)
+        if account is None or account.source.meter != meter:
+            source = self._source(replica, meter, profile)
+            load = source.loads.setdefault(replica, Load())
+            profiles = dict(account.profiles) if account else {}
+            account = self.accounts[replica] = Account(replica, source, load, correction, profiles)
+        elif account.profiles.get(model, profile) != profile:  # the correction was of the other profile
+            account.correction = correction
+        account.profiles[model] = profile
+
+    async def start(self, renew: Renew | None, served: Sequence[Served] | None = None, *, strict: bool = True) -> None:
+        """Open the meters of what has been added, or of what is to be `served`. Raises `InputError` for a wrong one."""
+        metered = [each for each in (self._served if served is None else served) if each.meter is not None]
+        meters = {each.meter for each in metered}
+        self._owners.clear()
+        for source in self.sources:
+            self._owners |= dict.fromkeys(source.devices if source.meter in meters else (), source.name)
+        for each in metered:
+            names = dict.fromkeys(other.replica for other in metered if other.meter == each.meter)
+            source = self._source("+".join(names), each.meter, each.profile)
+            await source.start(self._settings.meter_interval_s, self._owners, renew, strict=strict)
+
+    def replace(self, served: Sequence[Served]) -> None:
+        """Serve these from now on. What requests in flight still need stays until `keep_only`."""
+        self._served = []
+        for each in served:
+            self.add(*each)
+
+    def keep_only(self, served: Collection[Served]) -> list[Source]:
+        """Forget all else. The caller must stop the sources that this returns."""
+        models, meters = {(each.replica, each.model) for each in served}, {each.meter for each in served} - {None}
+        for name, account in list(self.accounts.items()):
+            account.profiles = {model: each for model, each in account.profiles.items() if (name, model) in models}
+            if not account.profiles:
+                del self.accounts[name]
+        used = {account.source for account in self.accounts.values()}
+        gone = [each for each in self.sources if each not in used and each.meter not in meters and not each.busy]
+        self.sources = [source for source in self.sources if source not in gone]
+        places = {(each.replica, each.meter) for each in served}
+        for source in self.sources:
+            source.loads = {name: load for name, load in source.loads.items() if (name, source.meter) in places}
+        return gone
+
+    def begin_learning(self) -> list[Learning]:
+        """For each meter that counts one model on one replica. Several models' work cannot be told apart."""
+        begun = []
+        for source in self.sources:
+            served = [each for each in self._served if each.meter is not None and each.meter == source.meter]
+            if len(served) != 1 or not served[0].known:
+                source.learning = None
+            elif source.learning and (source.learning.upstream, source.learning.model) == served[0][:2]:
+                source.learning.start_from(served[0].profile)
+            else:
+                source.learning = Learning(*served[0][:3], self._settings.correction_half_life_s)
+                begun.append(source.learning)
+        return begun
+
+    async def refit(self) -> None:
+        for source in list(self.sources):
+            if source.learning:
+                await source.learning.refit()
+
+    def _source(self, name: str, meter: str | None, profile: Profile) -> Source:
+        source = next((each for each in self.sources if meter is not None and each.meter == meter), None)
+        if source is None:
+            self._labels[name] += 1
+            label = name if self._labels[name] == 1 else f"{name} ({self._labels[name]})"
+            self.sources.append(source := Source(label, meter, profile.idle_watts, self._learn))
+        return source
+
+    def _learn(self, row: Row, joules: float, charge: float) -> None:
+        if account := self.accounts.get(row.upstream or ""):
+            account.correction.learn(row.profile_joules, joules, row.duration_s, time.monotonic())
+        self._on_metered(row, charge)

@@ -20,6 +20,7 @@ from sweetspot.pacing import MAX_PACE_MS
 FORMAT_VERSION = 1
 ANY_MODEL = "*"
 ADDRESS = "{address}"
+_VARIABLE = re.compile(r"\$\$\{|\$\{(?:(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^}]*))?\})?")
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -145,6 +146,7 @@ class VideoSettings(Settings):
 
 class AccountingSettings(Settings):
     ledger: str | None = Field(default=None, repr=False)  # a URL may hold a password
+    require_keys: bool = False
     ledger_timeout_s: float = Field(default=5.0, ge=0.1, le=600)
     fsync: bool = False
     max_backlog: int = Field(default=100_000, ge=1)
@@ -155,6 +157,12 @@ class AccountingSettings(Settings):
     pue: float = Field(default=1.0, ge=1)
     grid_gco2e_per_kwh: float | None = Field(default=None, ge=0)
     price_per_kwh: float | None = Field(default=None, ge=0)
+
+    @model_validator(mode="after")
+    def _has_a_ledger(self) -> Self:
+        if self.require_keys and self.ledger is None:
+            raise ValueError("require_keys needs a ledger to hold the keys; give --ledger")
+        return self
 
 
 class ModelConfig(Settings):
@@ -229,6 +237,8 @@ def reloaded(old: GatewayConfig, new: GatewayConfig) -> tuple[GatewayConfig, lis
         return {name: getattr(before, name) for name in names if getattr(before, name) != getattr(after, name)}
 
     own, accounting = changed(old, new, _FIXED), changed(old.accounting, new.accounting, _FIXED_IN_ACCOUNTING)
+    if old.accounting.ledger is None and new.accounting.require_keys:
+        raise InputError("Keys need the ledger, and opening one needs a restart.")
     config = new.model_copy(update=own | {"accounting": new.accounting.model_copy(update=accounting)})
     return config, [*own, *(f"accounting.{name}" for name in accounting)]
 
@@ -247,6 +257,10 @@ def read_config(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not YAML or JSON text. See docs/configuration.md for an example.") from None
     if not isinstance(fields, dict):
         raise InputError(f"{path} must hold a mapping with a `models` list. See docs/configuration.md.")
+    try:
+        fields = _expanded(fields, path)
+    except RecursionError:
+        raise InputError(f"{path} refers to itself. Remove the YAML alias that does.") from None
     if isinstance(version := fields.get("version"), int) and version > FORMAT_VERSION:
         raise InputError(f"{path} has version {version}, and this gateway reads up to {FORMAT_VERSION}. Upgrade it.")
     models = fields.get("models")
@@ -261,6 +275,26 @@ def read_config(path: Path) -> dict[str, Any]:
     if isinstance(ledger, str) and ledger and "://" not in ledger:
         fields["accounting"]["ledger"] = str(path.parent / Path(ledger).expanduser())
     return fields
+
+
+def _expanded(value: Any, path: Path, seen: dict[int, Any] | None = None) -> Any:
+    """With ${NAME} and ${NAME:-default} replaced in every text, after parsing, so that a value is only ever text."""
+
+    def variable(match: re.Match[str]) -> str:
+        if match[0] == "$${":
+            return "${"
+        if match["name"] is None:
+            raise InputError(f"{path}: a variable is written ${{NAME}} or ${{NAME:-default}}, and a plain ${{ as $${{.")
+        if not os.environ.get(match["name"]) and match["default"] is None:
+            raise InputError(f"{path} uses ${{{match['name']}}}, which is not set or is empty. Export it.")
+        return os.environ.get(match["name"]) or match["default"]
+
+    seen = {} if seen is None else seen  # aliases can make a small file huge
+    if isinstance(value, dict) and id(value) not in seen:
+        seen[id(value)] = {name: _expanded(each, path, seen) for name, each in value.items()}
+    elif isinstance(value, list) and id(value) not in seen:
+        seen[id(value)] = [_expanded(each, path, seen) for each in value]
+    return _VARIABLE.sub(variable, value) if isinstance(value, str) else seen.get(id(value), value)
 
 
 def load_config(path: Path) -> GatewayConfig:

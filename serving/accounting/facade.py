@@ -14,7 +14,7 @@ from serving.accounting.refusals import ledger_unavailable, over_budget
 from serving.accounting.tally import Tally
 from serving.accounting.ticket import MAX_TOKENS, Ticket
 from serving.config import AccountingSettings, SchedulingSettings
-from serving.errors import ApiError
+from serving.errors import ApiError, log
 from serving.faults import Fault
 from serving.ledger.budgets import Claim, Denial
 from serving.ledger.gateways import new_id
@@ -55,6 +55,8 @@ class Accounting:
         try:
             if self.settings.ledger is not None:
                 self._open_ledger(self.settings.ledger)
+            else:
+                log.info("There is no ledger, so nothing is stored, and anyone may use this gateway.")
             await self._restore_learning()
             await self.metering.start(self._renew if self._database else None)
         except BaseException:
@@ -104,7 +106,8 @@ class Accounting:
     async def authenticate(self, *authorizations: str | None) -> Key | None:
         """The key in one of these Authorization headers, or None while the ledger has no key. Raises `ApiError`."""
         try:
-            return await self._keyring.authenticate(*authorizations) if self._keyring else None
+            required = self.settings.require_keys
+            return await self._keyring.authenticate(*authorizations, required=required) if self._keyring else None
         except ApiError as refusal:
             raise self.tally.refused(refusal) from None
 
@@ -193,7 +196,11 @@ class Accounting:
             store.commit(Batch(heartbeat=True))  # a ledger that is read-only shows now
         except Exception as error:
             raise unusable(database, error) from error
-        self.writer = Writer(store, timeout_s)
+        self.writer, count = Writer(store, timeout_s), self._keyring.count
+        if count is None and not self.settings.require_keys:
+            log.warning("The ledger %s has no keys, so anyone may use this gateway.", database.label)
+        else:
+            log.info("The ledger %s has %d valid key%s.", database.label, count or 0, "s" * (count != 1))
 
     async def _restore_learning(self) -> None:
         for learning in self.metering.begin_learning():

@@ -22,13 +22,18 @@ class Keyring:
         self._refreshing: asyncio.Task[None] | None = None
         self._failing = False
 
-    async def authenticate(self, *authorizations: str | None) -> Key | None:
+    @property
+    def count(self) -> int | None:
+        """Of the valid keys. None if there never was one."""
+        return sum(not key.revoked for key in self._keys.values()) if self._revision else None
+
+    async def authenticate(self, *authorizations: str | None, required: bool) -> Key | None:
         if time.monotonic() > self._fresh_until_s:
             self._refreshing = self._refreshing or asyncio.create_task(self._refresh())
             if not self._failing:
                 done, _ = await asyncio.wait([self._refreshing], timeout=_PATIENCE_S)
                 self._failing = self._failing or not done
-        if not self._revision:
+        if not self._revision and not required:
             return None
         given = False
         for authorization in authorizations:

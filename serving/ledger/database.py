@@ -1,5 +1,6 @@
 """Open a ledger by file name or URL, and bring its schema up to date."""
 
+import re
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
@@ -100,6 +101,8 @@ def _sqlite(name: str, create: bool, timeout_s: float, fsync: bool) -> Database:
     if name in ("", ":memory:"):
         raise InputError(f"the ledger {name!r} would not outlive the process; give a file name such as ledger.db")
     path = Path(name).expanduser().absolute()
+    if re.search(r"\$[({]|^\$[A-Z_]+$", path.name):  # an empty file of that name would turn authentication off
+        raise InputError(f"the ledger {name!r} names a variable that was not expanded; set it, or give a file name")
     try:
         if not path.exists():
             if not create:

@@ -78,6 +78,7 @@ _TRUNCATION = (*_LIMITS, "plan_concurrency", "strategy", "keep_first", "shadow")
     show_envvar=True,
     help="A SQLite file or a postgresql:// URL, for keys and usage.",
 )
+@click.option("--require-keys", is_flag=True, default=None, help="Ask for a key even while the ledger has none.")
 @click.option("--meter", multiple=True, metavar="SPEC", help="Such as nvml; one for each --upstream, in their order.")
 def command(**flags: Any) -> None:
     """Run the OpenAI-compatible gateway. Every answer says what it cost in joules."""
@@ -168,7 +169,7 @@ def _with_flags(fields: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]
                 video = {name: flags[f"video_{name}"] for name in ("model", "pruning") if f"video_{name}" in flags}
                 if video and isinstance(model.get("video"), dict | None):
                     model["video"] = (model.get("video") or {}) | video
-    fields["accounting"] = override(fields.get("accounting"), "ledger")
+    fields["accounting"] = override(fields.get("accounting"), "ledger", "require_keys")
     if "no_wait" in flags:
         fields["wait_for_engines"] = False
     if "wait_s" in flags:

@@ -80,3 +80,36 @@ def test_a_mistake_is_named_with_its_place(load, text, message):
         load(text)
     assert "gateway.yaml" in str(raised.value)
     assert "hunter2" not in str(raised.value)
+
+
+def test_variables_are_expanded_as_text_and_must_be_set(tmp_path, monkeypatch):
+    path = tmp_path / "gateway.yaml"
+    path.write_text(
+        'port: ${PORT:-81}\naccounting: {ledger: "${LEDGER_URL}"}\n'
+        'models: [{name: "$${a}$b", upstreams: ["http://${ENGINE}:1"]}]'
+    )
+    monkeypatch.delenv("PORT", raising=False)
+    monkeypatch.setenv("ENGINE", "gpu")
+    monkeypatch.setenv("LEDGER_URL", url := 'postgresql://a:${b}"}\nport: 1@c/d')
+    config = load_config(path)
+    assert (config.port, config.accounting.ledger, config.models[0].name) == (81, url, "${a}$b")
+    assert config.models[0].upstreams[0].label == "gpu:1"
+    monkeypatch.setenv("LEDGER_URL", "")
+    with pytest.raises(InputError, match=r"LEDGER_URL\}, which is not set"):
+        load_config(path)
+
+
+@pytest.mark.parametrize("name", ["${LEDGER_URL}", "$(LEDGER_URL)", "$LEDGER_URL"])
+def test_a_variable_that_nothing_expanded_makes_no_ledger(site, engine, tmp_path, name):
+    with pytest.raises(InputError, match="not expanded"):
+        site.gateway(engine, settings={"accounting": {"ledger": str(tmp_path / name)}})
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_keys_can_be_required_before_there_is_one(site, engine, ledger, caplog):
+    caplog.set_level("INFO", "sweetspot")
+    with pytest.raises(InputError, match="needs a ledger"):
+        site.gateway(engine, settings={"accounting": {"require_keys": True}})
+    gateway = site.gateway(engine, settings={"accounting": {"ledger": ledger, "require_keys": True}})
+    assert (gateway.chat().status, gateway.get("/metrics").status) == (401, 401)
+    assert f"{ledger} has 0 valid keys" in caplog.text

@@ -20,6 +20,7 @@ from serving.errors import ApiError
 from serving.faults import Fault
 from serving.gateway import Gateway
 from serving.ledger.records import Rate
+from serving.monitoring.metrics import Vitals
 from serving.monitoring.routes import build_router
 from serving.pipeline import Pipeline, relay, unpriced
 
@@ -36,7 +37,8 @@ def create_app(gateway: Gateway) -> ASGIApp:
     two more calls, serve the gateway's own pages.
     """
     own = FastAPI(title="SweetSpot", openapi_url=None)
-    own.include_router(build_router(gateway.accounting, lambda: gateway.health()[1]))
+    vitals = Vitals(gateway.models, gateway.intake, lambda: not gateway.reload_failed)
+    own.include_router(build_router(gateway.accounting, lambda: gateway.health()[1], vitals))
 
     @own.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> JSONResponse:

@@ -9,21 +9,32 @@ from serving.ledger.records import Key, Row, Totals
 DURATIONS_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300)
 
 
+class Histogram:
+    def __init__(self, bounds_s: tuple[float, ...] = DURATIONS_S) -> None:
+        self.bounds_s, self.counts, self.sum_s = bounds_s, [0] * (len(bounds_s) + 1), 0.0
+
+    def add(self, seconds: float) -> None:
+        self.counts[bisect_left(self.bounds_s, seconds)] += 1
+        self.sum_s += seconds
+
+
 class Tally:
     def __init__(self) -> None:
         self.keys: dict[int, Key | None] = {}
         self.totals: defaultdict[tuple[int, str], Totals] = defaultdict(Totals)
         self.outcomes: Counter[tuple[int, str, str]] = Counter()
-        self.durations: defaultdict[str, list[int]] = defaultdict(lambda: [0] * (len(DURATIONS_S) + 1))
-        self.duration_s: defaultdict[str, float] = defaultdict(float)
+        self.durations: defaultdict[str, Histogram] = defaultdict(Histogram)
+        self.holds: defaultdict[str, Histogram] = defaultdict(Histogram)
+        self.first_tokens: defaultdict[str, Histogram] = defaultdict(lambda: Histogram((0.01, 0.025, *DURATIONS_S)))
         self.refusals: Counter[str] = Counter()
 
     def settled(self, row: Row, key: Key | None) -> None:
         self.keys[row.key_id] = key
         self.totals[row.key_id, row.model].add(row)
         self.outcomes[row.key_id, row.model, row.outcome] += 1
-        self.durations[row.model][bisect_left(DURATIONS_S, row.duration_s)] += 1
-        self.duration_s[row.model] += row.duration_s
+        self.durations[row.model].add(row.duration_s)
+        if row.deadline_s and row.held_s is not None:
+            self.holds[row.model].add(row.held_s)
 
     def refused(self, refusal: ApiError) -> ApiError:
         self.refusals[refusal.code] += 1

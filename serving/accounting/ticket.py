@@ -59,9 +59,12 @@ class Ticket:
             self._flight.pace_s = pace_ms / 1000
             attributor.begin(self._flight)
 
-    def first_token(self) -> None:
+    def first_token(self) -> float:
+        """Gives the seconds since admission."""
+        now_s = time.monotonic()
         if self._flight is not None and self._flight.first_token_s is None:
-            self._flight.first_token_s = time.monotonic()
+            self._flight.first_token_s = now_s
+        return now_s - self._started_s
 
     def settle(
         self, outcome: Outcome, usage: Usage | None, extra_share: float = 1.0, profile_warning: str | None = None

@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from serving.ledger.keys import list_keys
+from serving.ledger.keys import list_keys, list_teams
 from serving.ledger.lately import lately
 from serving.ledger.records import Stored
 from serving.ledger.reports import DIMENSIONS, report
@@ -26,6 +26,9 @@ class Views:
 
     def budgets(self, key_id: int | None) -> list[dict[str, Any]]:
         return list_keys(self.connection, self.now, key_id, budgets_only=True)
+
+    def team_budgets(self, key_id: int | None) -> list[dict[str, Any]]:
+        return list_teams(self.connection, self.now, key_id, budgets_only=True)
 
     def request(self, key_id: int | None, request_id: str) -> dict[str, Any] | None:
         return find_request(self.connection, request_id, key_id) if re.fullmatch(r"\w{1,64}", request_id) else None

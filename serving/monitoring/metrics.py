@@ -1,6 +1,7 @@
 """Prometheus metrics."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -10,7 +11,9 @@ from prometheus_client import ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from serving.accounting.facade import Accounting
-from serving.accounting.tally import DURATIONS_S
+from serving.accounting.tally import Histogram
+from serving.api.intake import Intake
+from serving.engines.models import Models
 
 _PROCESS = ProcessCollector(registry=None)
 _KEY_LABELS = ("key", "team", "model")
@@ -30,12 +33,42 @@ _METER_COUNTERS = {
     "meter_outage_seconds": ("unmetered_s", "Time that the meter did not cover."),
 }
 _BUDGET_GAUGES = {
-    "budget_joules": ("budget_joules", "The key's budget for one period."),
+    "budget_joules": ("budget_joules", "The budget for one period."),
     "budget_spent_joules": ("spent_joules", "Joules settled in the current period, on all gateways."),
     "budget_reserved_joules": ("reserved_joules", "Joules held for requests in flight, on all gateways."),
 }
 
 Samples = Iterable[tuple[Sequence[str], float | None]]
+
+
+@dataclass(frozen=True, slots=True)
+class Vitals:
+    """The state of the gateway, beside its accounts."""
+
+    models: Models
+    intake: Intake
+    reload_ok: Callable[[], bool]
+
+    def collect(self) -> Iterator[Metric]:
+        replicas = [([name], replica) for name, replica in self.models.replicas.items()]
+        up = ((label, self.models.takes_requests(replica)) for label, replica in replicas)
+        yield _gauge("upstream_up", "Whether the replica gets requests.", ["upstream"], up)
+        for name, text in (
+            ("failures", "Requests that the engine failed with a 5xx or a 429, broke off or let time out."),
+            ("ejections", "Times that it was left out for failing on requests."),
+        ):
+            counts = ((label, getattr(replica.standing, name)) for label, replica in replicas)
+            yield _counter(f"upstream_{name}", text, ["upstream"], counts)
+        held: Counter[str] = Counter()
+        for model in self.models.values():
+            held[model.name] += model.scheduler.held
+        yield _gauge("requests_held", "Requests in the queue.", ["model"], (([name], n) for name, n in held.items()))
+        for name, text, value in (
+            ("requests_open", "Requests being read, held or answered.", len(self.intake.callers)),
+            ("buffered_bytes", "The bodies and answers in memory.", self.intake.buffered_bytes),
+            ("config_reload_ok", "0 if the latest reload failed.", self.reload_ok()),
+        ):
+            yield _gauge(name, text, [], [([], value)])
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,14 +78,18 @@ class Scrape:
     _accounting: Accounting
     _key_id: int | None
     _budgets: Sequence[Mapping[str, Any]]
+    _teams: Sequence[Mapping[str, Any]]
+    _vitals: Vitals
 
     def collect(self) -> Iterator[Metric]:
         yield from self._of_keys(self._key_id)
         for name, (field, text) in _BUDGET_GAUGES.items():
             samples = (([key["name"], key["team"] or "", key["budget_period"]], key[field]) for key in self._budgets)
             yield _gauge(name, text, ["key", "team", "period"], samples)
+            of_teams = (([team["name"], team["budget_period"]], team[field]) for team in self._teams)
+            yield _gauge(f"team_{name}", text, ["team", "period"], of_teams)
         if self._key_id is None:
-            yield from (*self._of_gateway(), *self._of_meters(), *_PROCESS.collect())
+            yield from (*self._vitals.collect(), *self._of_gateway(), *self._of_meters(), *_PROCESS.collect())
 
     def _of_keys(self, only: int | None) -> Iterator[Metric]:
         tally = self._accounting.tally
@@ -77,13 +114,12 @@ class Scrape:
     def _of_gateway(self) -> Iterator[Metric]:
         tally = self._accounting.tally
         refusals = (([code], count) for code, count in tally.refusals.items())
-        yield _counter("refusals", "Requests refused for their key, their budget or the ledger.", ["code"], refusals)
-        text = "From admission to the last token."
-        durations = HistogramMetricFamily("sweetspot_request_duration_seconds", text, labels=["model"])
-        for model, counts in tally.durations.items():
-            bounds = [*(str(float(bound)) for bound in DURATIONS_S), "+Inf"]
-            durations.add_metric([model], list(zip(bounds, accumulate(counts), strict=True)), tally.duration_s[model])
-        yield durations
+        yield _counter(
+            "refusals", "Requests refused for their key, a budget, a limit or the ledger.", ["code"], refusals
+        )
+        yield _histogram("request_duration", "From admission to the last token.", tally.durations)
+        yield _histogram("time_to_first_token", "From admission to a stream's first event.", tally.first_tokens)
+        yield _histogram("held", "The time in the queue, of the requests that may wait.", tally.holds)
         accounts = self._accounting.metering.accounts.items()
         in_flight = (([name], account.load.requests) for name, account in accounts)
         yield _gauge("requests_in_flight", "Requests at the engine.", ["upstream"], in_flight)
@@ -95,12 +131,26 @@ class Scrape:
             yield _counter("ledger_failures", "Writes that failed or timed out.", [], [([], writer.failures)])
 
     def _of_meters(self) -> Iterator[Metric]:
-        metered = [([source.name], source) for source in self._accounting.metering.sources if source.attributor]
+        # After a reload, a meter that drains may share its name with a later one.
+        latest = {source.name: source for source in self._accounting.metering.sources if source.attributor}
+        metered = [([name], source) for name, source in latest.items()]
         for name, (field, text) in _METER_COUNTERS.items():
             yield _counter(name, text, ["upstream"], ((label, getattr(s.totals, field)) for label, s in metered))
         yield _gauge("meter_up", "Whether the meter works.", ["upstream"], ((label, s.healthy) for label, s in metered))
+        owned = ((label, source.tenancy.owner) for label, source in metered)
+        yield _gauge("meter_owner", "Whether this gateway owns the meter.", ["upstream"], owned)
+        refresh = ((label, source.refresh_s) for label, source in metered)
+        yield _gauge("meter_refresh_seconds", "The time between the counter's last two values.", ["upstream"], refresh)
         watts = ((label, source.watts) for label, source in metered)
         yield _gauge("power_watts", "Mean GPU power over the last few readings.", ["upstream"], watts)
+
+
+def _histogram(name: str, text: str, by_model: Mapping[str, Histogram]) -> Metric:
+    family = HistogramMetricFamily(f"sweetspot_{name}_seconds", text, labels=["model"])
+    for model, histogram in by_model.items():
+        bounds = [*(str(float(bound)) for bound in histogram.bounds_s), "+Inf"]
+        family.add_metric([model], list(zip(bounds, accumulate(histogram.counts), strict=True)), histogram.sum_s)
+    return family
 
 
 def _family(kind: Any, name: str, text: str, labels: Sequence[str], samples: Samples) -> Any:

@@ -15,7 +15,7 @@ from serving.accounting.refusals import admin_only, metrics_only
 from serving.errors import ApiError
 from serving.ledger.records import TIMELINE_KEPT_S, Key
 from serving.monitoring import pages
-from serving.monitoring.metrics import Scrape
+from serving.monitoring.metrics import Scrape, Vitals
 from serving.monitoring.overview import overview
 from serving.monitoring.replayer import Replayer
 from sweetspot import InputError
@@ -25,13 +25,13 @@ _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 Handler = Callable[[Accounting, Request, Key | None], Awaitable[Response]]
 
 
-def build_router(accounting: Accounting, health: Callable[[], dict[str, Any]]) -> APIRouter:
+def build_router(accounting: Accounting, health: Callable[[], dict[str, Any]], vitals: Vitals) -> APIRouter:
     router = APIRouter(include_in_schema=False)
 
     def add(path: str, handler: Handler) -> None:
         async def guarded(request: Request) -> Response:
             key = await accounting.authenticate(request.headers.get("authorization"))
-            if key and key.metrics_only and handler is not _metrics:
+            if key and key.metrics_only and path != "/metrics":
                 raise metrics_only()
             try:
                 return await handler(accounting, request, key)
@@ -40,7 +40,7 @@ def build_router(accounting: Accounting, health: Callable[[], dict[str, Any]]) -
 
         router.add_api_route(path, guarded)
 
-    add("/metrics", _metrics)
+    add("/metrics", partial(_metrics, vitals))
     add("/v1/energy/requests/{id}", _request)
     add("/v1/energy/usage", _usage)
     add("/v1/energy/overview", partial(_overview, health))
@@ -57,13 +57,14 @@ def _json(content: Any) -> Response:
     return Response(orjson.dumps(content), media_type="application/json", headers={"cache-control": "no-store"})
 
 
-async def _metrics(accounting: Accounting, _: Request, key: Key | None) -> Response:
+async def _metrics(vitals: Vitals, accounting: Accounting, _: Request, key: Key | None) -> Response:
     key_id = _confined_to(key)
-    budgets = []
+    budgets: list[dict[str, Any]] = []
+    teams: list[dict[str, Any]] = []
     if key is not None and accounting.status()["ledger"] == "ok":
         with suppress(ApiError):  # a scrape matters most while the ledger is down
-            budgets = await accounting.read(lambda views: views.budgets(key_id))
-    return Response(generate_latest(Scrape(accounting, key_id, budgets)), media_type=_PROMETHEUS_TEXT)
+            budgets, teams = await accounting.read(lambda views: (views.budgets(key_id), views.team_budgets(key_id)))
+    return Response(generate_latest(Scrape(accounting, key_id, budgets, teams, vitals)), media_type=_PROMETHEUS_TEXT)
 
 
 async def _request(accounting: Accounting, request: Request, key: Key | None) -> Response:

@@ -238,7 +238,7 @@ class Exchange:
         await caller.start(200, [*returned_headers(response), (b"x-accel-buffering", b"no")])
         send, feed, unnoted = caller.send, stream.feed, self._stores
         data, watch = head or await read(), self._watch
-        self._ticket.first_token()
+        self._accounting.tally.first_tokens[self._model.name].add(self._ticket.first_token())
         while data:
             caller.progressed, standing.silent_since_s = True, None
             if events := feed(data):

@@ -28,6 +28,7 @@ def test_sighup_reloads_the_file_and_a_bad_one_changes_nothing(engine, tmp_path)
             gateway.process.send_signal(signal.SIGHUP)
             until(lambda: said in log.read_text())  # noqa: B023
             assert [gateway.chat(model=name).status for name in "ab"] == [404, 200]
+        assert b"sweetspot_config_reload_ok 0" in gateway.get("/metrics").data
     lines = [json.loads(line) for line in log.read_text().splitlines()]
     assert any(line["level"] == "warning" and "accounting.fsync needs a restart" in line["message"] for line in lines)
 

@@ -3,8 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
-from tests.gateway.engine import answering, event, hanging, streaming
+from tests.gateway.engine import MODEL, answering, event, hanging, streaming
 from tests.gateway.harness import until
 
 
@@ -102,3 +103,22 @@ def test_vllms_own_word_is_taken_with_no_setting(site, engines, state):
     assert (gateway.chat().status, engines[0].seen) == (200, [])
     engines[0].state, engines[0].statuses = "awake", {"/health": 404}
     until(lambda: all(healthy(gateway)))
+
+
+def test_metrics_show_health_the_queue_and_the_first_token(site, engines):
+    gateway, engines[0].handler = site.gateway(*engines[:2]), answering({"error": {}}, 500)
+    engines[1].delay_s = 0.06
+    assert failures(gateway, 1, 3, stream=True) == 2
+    held = gateway.open_chat(headers={"x-sweetspot-deadline-s": "60"})
+    until(lambda: gateway.get("/health").json["held"])
+    families = text_string_to_metric_families(gateway.get("/metrics").data.decode())
+    values = {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+    sick, first_token = f"127.0.0.1:{engines[0].port}", "sweetspot_time_to_first_token_seconds"
+    assert [values[f"sweetspot_upstream_{name}", sick] for name in ("up", "failures_total", "ejections_total")] == [
+        0,
+        2,
+        1,
+    ]
+    assert (values["sweetspot_requests_held", MODEL], values[f"{first_token}_count", MODEL]) == (1, 1)
+    assert values[f"{first_token}_sum", MODEL] >= 0.05
+    held.close()

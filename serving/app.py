@@ -89,7 +89,7 @@ async def _handle(pipeline: Pipeline, route: Route, scope: Scope, path: str, con
     accounting = pipeline.accounting
     rates: tuple[Rate, ...] = ()
     try:
-        key = await accounting.authenticate(*dialect.authorizations(headers))
+        key = await accounting.identify(dialect.authorizations(headers), headers, (scope["client"] or ["::"])[0])
         try:
             if key and key.metrics_only:
                 raise metrics_only()

@@ -49,6 +49,7 @@ Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1, le=UNBOUNDED)]
 Size = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1)]
 Positive = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0)]
 Name = Annotated[str, Field(min_length=1, max_length=200)]
+Header = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$"), AfterValidator(str.lower)]
 Bytes = Annotated[int, BeforeValidator(_bytes), Field(ge=1, le=2**60)]
 
 
@@ -144,9 +145,27 @@ class VideoSettings(Settings):
     max_waiting: Count = 64
 
 
+class IdentitySettings(Settings):
+    header: Header
+    team_header: Header | None = None
+    addresses: tuple[pydantic.IPvAnyNetwork, ...] = ()
+    secret: str | None = Field(default=None, repr=False)
+    default: Name | None = None
+    max_keys: Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)] = 10_000
+
+    @model_validator(mode="after")
+    def _trusts_someone(self) -> Self:
+        if not self.addresses and self.secret is None:
+            raise ValueError("give the addresses or the secret of your gateway, or anyone could claim any name")
+        if self.secret is not None and len(self.secret) < 16:
+            raise ValueError("the secret needs at least 16 characters")
+        return self
+
+
 class AccountingSettings(Settings):
     ledger: str | None = Field(default=None, repr=False)  # a URL may hold a password
     require_keys: bool = False
+    identity: IdentitySettings | None = None
     ledger_timeout_s: float = Field(default=5.0, ge=0.1, le=600)
     fsync: bool = False
     max_backlog: int = Field(default=100_000, ge=1)
@@ -158,10 +177,16 @@ class AccountingSettings(Settings):
     grid_gco2e_per_kwh: float | None = Field(default=None, ge=0)
     price_per_kwh: float | None = Field(default=None, ge=0)
 
+    @property
+    def needs_keys(self) -> bool:
+        return self.require_keys or self.identity is not None
+
     @model_validator(mode="after")
     def _has_a_ledger(self) -> Self:
-        if self.require_keys and self.ledger is None:
-            raise ValueError("require_keys needs a ledger to hold the keys; give --ledger")
+        if self.needs_keys and self.ledger is None:
+            raise ValueError(
+                f"{'identity' if self.identity else 'require_keys'} needs a ledger to hold the keys; give --ledger"
+            )
         return self
 
 
@@ -237,7 +262,7 @@ def reloaded(old: GatewayConfig, new: GatewayConfig) -> tuple[GatewayConfig, lis
         return {name: getattr(before, name) for name in names if getattr(before, name) != getattr(after, name)}
 
     own, accounting = changed(old, new, _FIXED), changed(old.accounting, new.accounting, _FIXED_IN_ACCOUNTING)
-    if old.accounting.ledger is None and new.accounting.require_keys:
+    if old.accounting.ledger is None and new.accounting.needs_keys:
         raise InputError("Keys need the ledger, and opening one needs a restart.")
     config = new.model_copy(update=own | {"accounting": new.accounting.model_copy(update=accounting)})
     return config, [*own, *(f"accounting.{name}" for name in accounting)]
@@ -320,7 +345,9 @@ def validate(fields: dict[str, Any], source: str) -> GatewayConfig:
         raise InputError(f"{source}: {place} is missing. See docs/configuration.md.")
     value = error["input"]
     # An @ may follow a password.
-    shown = "" if isinstance(value, dict | list) or "@" in str(value) else f" is {value!r:.80}"
+    shown = (
+        "" if isinstance(value, dict | list) or "@" in str(value) or "secret" in error["loc"] else f" is {value!r:.80}"
+    )
     reason = {"tuple_type": "it must be a list", "model_type": "it must be a mapping"}.get(error["type"], reason)
     raise InputError(f"{source}: {place}{shown}: {reason}." if place else f"{source}: {reason}.")
 

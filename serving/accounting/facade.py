@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from serving.accounting.identity import is_trusted, named_in
 from serving.accounting.keyring import Keyring
 from serving.accounting.rates import Rates
 from serving.accounting.refusals import ledger_unavailable, over_budget
@@ -106,8 +107,24 @@ class Accounting:
     async def authenticate(self, *authorizations: str | None) -> Key | None:
         """The key in one of these Authorization headers, or None while the ledger has no key. Raises `ApiError`."""
         try:
-            required = self.settings.require_keys
+            required = self.settings.needs_keys
             return await self._keyring.authenticate(*authorizations, required=required) if self._keyring else None
+        except ApiError as refusal:
+            raise self.tally.refused(refusal) from None
+
+    async def identify(self, authorizations: list[str], headers: dict[bytes, bytes], address: str) -> Key | None:
+        """As `authenticate`, unless the request comes from a gateway that is trusted to name its callers."""
+        identity, keyring = self.settings.identity, self._keyring
+        if identity is None or keyring is None or not is_trusted(identity, headers, address):
+            return await self.authenticate(*authorizations)
+        if (name := named_in(headers, identity.header)) is None:
+            with suppress(ApiError):
+                return await keyring.authenticate(*authorizations, required=True)
+        try:
+            if (name := name or identity.default) is None:
+                message = f"The request names no caller in {identity.header}, and has no key."
+                raise ApiError(401, "invalid_api_key", message, kind="authentication_error")
+            return await keyring.named(name, named_in(headers, identity.team_header), identity.max_keys)
         except ApiError as refusal:
             raise self.tally.refused(refusal) from None
 
@@ -184,7 +201,7 @@ class Accounting:
 
     def _open_ledger(self, location: str) -> None:
         from serving.ledger.database import open_database, unusable
-        from serving.ledger.keys import load_keys
+        from serving.ledger.keys import add_caller, load_keys
         from serving.ledger.store import Store
         from serving.ledger.writer import Writer
 
@@ -192,12 +209,15 @@ class Accounting:
         self._database = database = open_database(location, create=True, timeout_s=timeout_s, fsync=self.settings.fsync)
         store = Store(database, self._id, self.settings.reservation_ttl_s)
         try:
-            self._keyring = Keyring(lambda known: database.read(lambda connection: load_keys(connection, known)))
+            self._keyring = Keyring(
+                lambda known: database.read(lambda connection: load_keys(connection, known)),
+                partial(add_caller, database),
+            )
             store.commit(Batch(heartbeat=True))  # a ledger that is read-only shows now
         except Exception as error:
             raise unusable(database, error) from error
         self.writer, count = Writer(store, timeout_s), self._keyring.count
-        if count is None and not self.settings.require_keys:
+        if count is None and not self.settings.needs_keys:
             log.warning("The ledger %s has no keys, so anyone may use this gateway.", database.label)
         else:
             log.info("The ledger %s has %d valid key%s.", database.label, count or 0, "s" * (count != 1))

@@ -8,11 +8,12 @@ import time
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, RowMapping, Table, func, insert, select, text, update
-from sqlalchemy.exc import IntegrityError
+from sqlalchemy.exc import IntegrityError, SQLAlchemyError
 
 from serving.ledger.budgets import Budget, iso_time
 from serving.ledger.database import Database
@@ -58,6 +59,17 @@ def add_key(database: Database, name: str, *, budget: Budget | None = None, **co
             "or give that key a new secret with `sweetspot keys rotate`"
         ) from error
     return secret
+
+
+def add_caller(database: Database, name: str, team: str | None) -> bool:
+    """A key whose secret nobody knows, unless there is one of that name. False if the ledger cannot be written."""
+    check_key(name, team, None)
+    try:
+        with suppress(InputError):  # another gateway has just added it
+            add_key(database, name, team=team)
+    except SQLAlchemyError:
+        return False
+    return True
 
 
 def budget_columns(budget: Budget | None) -> dict[str, Any]:

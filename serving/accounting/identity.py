@@ -1,0 +1,30 @@
+"""Taking a caller's name from a header, when the operator's own gateway stands in front of this one."""
+
+import hmac
+from functools import lru_cache
+from ipaddress import IPv4Network, IPv6Address, IPv6Network, ip_address
+
+from serving.config import IdentitySettings
+
+
+def is_trusted(settings: IdentitySettings, headers: dict[bytes, bytes], address: str) -> bool:
+    """If both addresses and a secret are set, a request needs both."""
+    if settings.addresses and not _within(address, settings.addresses):
+        return False
+    if settings.secret is None:
+        return True
+    bearer = headers.get(b"authorization", b"").partition(b" ")[2]
+    offered = (headers.get(b"x-sweetspot-secret", b""), bearer, headers.get(b"x-api-key", b""))
+    return any(hmac.compare_digest(each.strip(), settings.secret.encode()) for each in offered)
+
+
+def named_in(headers: dict[bytes, bytes], header: str | None) -> str | None:
+    """Bytes that are not UTF-8 become characters that no key's name may hold."""
+    return (header and headers.get(header.encode(), b"").strip().decode(errors="surrogateescape")) or None
+
+
+@lru_cache(1024)
+def _within(address: str, networks: tuple[IPv4Network | IPv6Network, ...]) -> bool:
+    parsed = ip_address(address)
+    plain = (parsed.ipv4_mapped if isinstance(parsed, IPv6Address) else None) or parsed
+    return any(plain in network for network in networks)

@@ -61,7 +61,7 @@ class UpstreamConfig(Settings):
     url: str
     name: Name | None = None
     api_key_env: Name | None = None
-    meter: str | None = None
+    meter: Annotated[str | None, AfterValidator(lambda spec: spec or None)] = None
     resolve: bool = False
     connect_timeout_s: Positive = 5
     read_timeout_s: Positive = 600
@@ -283,7 +283,7 @@ def read_config(path: Path) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise InputError(f"{path} must hold a mapping with a `models` list. See docs/configuration.md.")
     try:
-        fields = _expanded(fields, path)
+        fields = dict(_expanded(fields, path))
     except RecursionError:
         raise InputError(f"{path} refers to itself. Remove the YAML alias that does.") from None
     if isinstance(version := fields.get("version"), int) and version > FORMAT_VERSION:

@@ -19,8 +19,10 @@ def healthy(gateway):
 
 
 def failures(gateway, clients, requests=150, **fields):
+    """Each is a new chat, which no replica has cached."""
     with ThreadPoolExecutor(clients) as pool:
-        return sum(b'"error"' in reply.data for reply in pool.map(lambda _: gateway.chat(**fields), range(requests)))
+        replies = pool.map(lambda n: gateway.chat(prompt_cache_key=str(n), **fields), range(requests))
+        return sum(b'"error"' in reply.data for reply in replies)
 
 
 @pytest.mark.parametrize(("status", "clients"), [(500, 1), (503, 8), (429, 16)])

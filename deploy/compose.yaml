@@ -1,0 +1,70 @@
+# vLLM on one GPU, the gateway in front of it, and PostgreSQL. See docs/guides/deploy.md.
+name: sweetspot
+
+x-gpu: &gpu
+  resources:
+    reservations:
+      devices:
+        - {driver: nvidia, device_ids: ["${GPU:-0}"], capabilities: [gpu]}
+
+services:
+  gateway:
+    build: {context: .., dockerfile: deploy/Dockerfile}
+    ports: ["127.0.0.1:8080:8080"]
+    environment:
+      SWEETSPOT_LEDGER: postgresql://sweetspot:${POSTGRES_PASSWORD:?set it to letters and digits}@postgres/sweetspot
+      PROFILE: ${PROFILE:-llama-3.1-8b@h100-vllm}
+      HF_TOKEN: ${HF_TOKEN:-}
+    volumes: ["./gateway.yaml:/etc/sweetspot/gateway.yaml:ro"]
+    deploy: *gpu  # only to read its energy counter
+    depends_on:
+      postgres: {condition: service_healthy}
+      vllm: {condition: service_started}  # so that it is stopped after the gateway
+    ulimits: {nofile: 65536}
+    stop_grace_period: 45s
+    restart: unless-stopped
+
+  vllm:  # it publishes no port, so no client can go round the gateway
+    image: vllm/vllm-openai:${VLLM_VERSION:-v0.26.0}
+    command: ["${MODEL:-meta-llama/Llama-3.1-8B-Instruct}", --enable-prompt-tokens-details]
+    environment:
+      HF_TOKEN: ${HF_TOKEN:-}
+    volumes: ["models:/root/.cache/huggingface"]
+    deploy: *gpu
+    shm_size: 8g
+    restart: unless-stopped
+
+  postgres:
+    image: postgres:17
+    environment:
+      POSTGRES_USER: sweetspot
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?set it to letters and digits}
+    volumes: ["ledger:/var/lib/postgresql/data"]
+    healthcheck: {test: [CMD, pg_isready, -h, 127.0.0.1, -U, sweetspot], interval: 2s, retries: 30}
+    restart: unless-stopped
+
+  prometheus:
+    profiles: [monitoring]
+    image: prom/prometheus:v3.5.0
+    ports: ["127.0.0.1:9090:9090"]
+    volumes:
+      - ./prometheus.yaml:/etc/prometheus/prometheus.yml:ro
+      - ./alerts.yaml:/etc/prometheus/alerts.yaml:ro
+      - ./metrics.key:/etc/prometheus/metrics.key:ro
+      - metrics:/prometheus
+    restart: unless-stopped
+
+  grafana:
+    profiles: [monitoring]
+    image: grafana/grafana:12.1.0
+    ports: ["127.0.0.1:3000:3000"]
+    volumes:
+      - ./grafana/datasources.yaml:/etc/grafana/provisioning/datasources/sweetspot.yaml:ro
+      - ./grafana/dashboards.yaml:/etc/grafana/provisioning/dashboards/sweetspot.yaml:ro
+      - ./grafana/sweetspot.json:/etc/grafana/dashboards/sweetspot.json:ro
+    restart: unless-stopped
+
+volumes:
+  ledger:
+  metrics:
+  models:

@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - {name: SweetSpot, type: file, options: {path: /etc/grafana/dashboards}}

@@ -1,13 +1,14 @@
-"""What `salicache eval` measures, at 25% and 10% kept and for every preset, encoding each clip only once.
+"""How close captions stay to the unpruned model's, as `salicache eval` measures it, encoding each clip only once.
 
     python benchmarks/video_quality.py CLIP... -o RESULT.json
 
-Ablations are teacher-forced only, so they have no BLEU, ROUGE-L or exact match.
+The partial tower gains and loses most where frames lie close together, so it gets the middle 8 of a clip's 32 samples.
 """
 
 import argparse
 import json
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -20,51 +21,44 @@ from salicache.evaluation.methods import methods
 from salicache.evaluation.scores import score_clip, score_method
 from salicache.loading import load_model
 
-FRAMES, NEW_TOKENS = 8, 48
+FRAMES, NEW_TOKENS, QUESTION = 8, 48, "Describe this video."
 
 
-def tables():
-    """(table, methods, whether to generate answers)"""
-    for keep in (0.25, 0.1):
-        options = salicache.resolve_options(keep=keep)
-        compared, table = methods(options), f"keep {keep}"
-        yield table, compared, True
-        ablated = methods(options, ablate=True).items()
-        yield f"ablation {keep}", {name: each for name, each in ablated if name.startswith(("no-", "sali"))}, False
-    presets = {f"preset:{name}": each for name, each in salicache.PRESETS.items() if name != "default"}
-    yield "presets", presets, True
+def tables(path):
+    """Yields each video, with its methods by table."""
+    spread = {f"keep {keep}": methods(salicache.resolve_options(keep=keep), keep == 0.25) for keep in (0.25, 0.1)}
+    spread["presets"] = {f"preset:{name}": each for name, each in salicache.PRESETS.items() if name != "default"}
+    yield salicache.read_video(path, FRAMES, max_side=LONGEST_SIDE), spread
+    video = salicache.read_video(path, 4 * FRAMES, max_side=LONGEST_SIDE)
+    middle = slice(start := (len(video.frames) - FRAMES) // 2, start + FRAMES)
+    towers = {"whole": salicache.Options(), "partial": salicache.Options(partial_tower=True)}
+    yield replace(video, frames=video.frames[middle], timestamps_s=video.timestamps_s[middle]), {"tower": towers}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("clips", nargs="+", type=Path)
     parser.add_argument("-o", "--output", type=Path, required=True)
-    parser.add_argument("--question", action="append", help="repeatable")
     arguments = parser.parse_args()
     model, processor = load_model(DEFAULT_MODEL)
-    results = {"version": 1, "source": "measured", "model": DEFAULT_MODEL, "device": str(model.device)}
+    results = {"version": 2, "source": "measured", "model": DEFAULT_MODEL, "device": str(model.device)}
     results |= {"software": {"torch": torch.__version__, "transformers": transformers.__version__}}
-    results |= {"frames": FRAMES, "max_new_tokens": NEW_TOKENS, "clips": [path.name for path in arguments.clips]}
-    features = defaultdict(dict)
-    for question in arguments.question or ["Describe this video."]:
-        references, scores = [], defaultdict(list)
-        for path in arguments.clips:
-            video = salicache.read_video(path, FRAMES, max_side=LONGEST_SIDE)
-            comparison = Comparison(model, processor, video, question, NEW_TOKENS, features[path])
+    results |= {"frames": FRAMES, "question": QUESTION, "clips": [path.name for path in arguments.clips]}
+    scores = defaultdict(list)
+    for path in arguments.clips:
+        for video, by_table in tables(path):
+            comparison = Comparison(model, processor, video, QUESTION, NEW_TOKENS)
             reference = comparison.reference()
-            references.append(score_clip(reference, reference))
-            for table, compared, answers in tables():
-                for trial in comparison.trials(reference, compared, answers):
-                    scores[table, trial.method].append(score_clip(trial, reference))
-            print(f"{path.name}: {reference.text}", flush=True)
-        section = results.setdefault("questions", {})[question] = {"unpruned": references}
-        for (table, method), clips in scores.items():
-            figures = score_method(clips, references)
-            section.setdefault(table, {})[method] = {**figures, "clips": clips}
-            print(
-                question, table, method, {key: value and round(value, 4) for key, value in figures.items()}, flush=True
-            )
-        arguments.output.write_text(json.dumps(results, indent=1) + "\n")
+            for table, compared in by_table.items():
+                for trial in comparison.trials(reference, compared, answers=False):
+                    scores[table, trial.method].append((score_clip(trial, reference), score_clip(reference, reference)))
+        print(path.name, flush=True)
+    for (table, method), pairs in scores.items():
+        clips, references = zip(*pairs, strict=True)
+        figures = {key: value for key, value in score_method(clips, references).items() if value is not None}
+        results.setdefault(table, {})[method] = {**figures, "kl_by_clip": [clip["mean_kl"] for clip in clips]}
+        print(table, method, {key: round(value, 4) for key, value in figures.items()})
+    arguments.output.write_text(json.dumps(results, indent=1) + "\n")
 
 
 if __name__ == "__main__":

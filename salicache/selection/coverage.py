@@ -21,6 +21,8 @@ _ROUNDS = 6
 _WINDOW_FRAMES, _WINDOW_TOKENS = 8, 4800
 _PAIRS_AT_ONCE = 1 << 24  # bounds memory on long videos
 _NORM_POWER, _CROWD_POWER, _LENGTH_POWER = 1.7, 0.7, 1.5
+_RARE, _RAREST = 1.5, 4.0  # a token's distance from the other frames, in means of its window
+_RARITY_GAIN, _NOISE = 2.0, 0.05  # frames that repeat each other still differ by about this cosine distance
 _FAR = 4.0  # beyond any distance between two tokens
 _NEVER = 1e4  # the gap of the most important token, which therefore stays
 _WHOLE = 2.0**23  # a window's weights are whole numbers with this sum, which float32 adds exactly in any order
@@ -79,16 +81,16 @@ def cover(
     """
     centred = features[..., :hidden] - centre[:hidden]
     scores, directions, norms = (tensor.flatten(1, 2) for tensor in importance(centred, weights))
-    weight = (scores / scores.sum(1, keepdim=True) * _WHOLE).ceil_().clamp_(min=1)  # (windows, n)
-    penalty, nearest = _eliminate(directions, weight, counts)
+    cosines = directions @ directions.mT  # (windows, n, n)
+    penalty, nearest = _eliminate(cosines, _whole(scores * _rarity(cosines, features.shape[1])), counts)
 
     kept = penalty.argsort(dim=1, stable=True)[:, : counts.max()]  # (windows, most), survivors first
     window, slot = upload(np.nonzero(np.arange(counts.max()) < counts[:, None]), features.device)
-    indices = torch.add(kept[window, slot], window, alpha=weight.shape[1])
+    indices = torch.add(kept[window, slot], window, alpha=scores.shape[1])
     if not merge:
         return Selection(indices, features.flatten(0, 2)[indices], scores.flatten()[indices])
 
-    members = (nearest[:, None] == kept[..., None]) * weight[:, None]
+    members = (nearest[:, None] == kept[..., None]) * _whole(scores)[:, None]
     members = members / members.sum(-1, keepdim=True).clamp_(min=1)
     # In the features' own type: on a GPU, float32 would leave the tensor cores out.
     means = (members.to(features.dtype) @ features.flatten(1, 2))[window, slot] - centre
@@ -99,14 +101,27 @@ def cover(
     return Selection(indices, merged.to(features.dtype), scores.flatten()[indices])
 
 
-def _eliminate(directions: Tensor, weight: Tensor, counts: NDArray[np.int_]) -> tuple[Tensor, Tensor]:
+def _rarity(cosines: Tensor, frames: int) -> Tensor:
+    """1 for most tokens, and more for those unlike anything in the window's other frames: a brief event's."""
+    best = cosines.unflatten(2, (frames, -1)).amax(-1)  # (windows, n, frames)
+    best.unflatten(1, (frames, -1)).diagonal(dim1=1, dim2=3).fill_(-1)
+    distance = 1 - best.amax(-1).float()
+    relative = distance / (distance.mean(1, keepdim=True) + _NOISE)
+    return 1 + _RARITY_GAIN * (relative.clamp_(_RARE, _RAREST) - _RARE)
+
+
+def _whole(scores: Tensor) -> Tensor:
+    return (scores / scores.sum(1, keepdim=True) * _WHOLE).ceil_().clamp_(min=1)
+
+
+def _eliminate(cosines: Tensor, weight: Tensor, counts: NDArray[np.int_]) -> tuple[Tensor, Tensor]:
     """For each token: 0 if it survives, or else _FAR; and its nearest survivor.
 
     On a GPU the time goes on launching kernels, so a round is as few operations as it can be.
     """
     size = weight.shape[1]
     # From each token to every other, and to the more important ones only.
-    distances = (1 - directions @ directions.mT).clamp_(min=1e-3).sqrt_().repeat(2, 1, 1, 1)
+    distances = (1 - cosines).clamp_(min=1e-3).sqrt_().repeat(2, 1, 1, 1)
     distances[0].diagonal(dim1=1, dim2=2).zero_()
     order = ranks(weight)
     distances[1].masked_fill_(order[:, None, :] >= order[:, :, None], _NEVER)

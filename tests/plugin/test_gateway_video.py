@@ -73,6 +73,7 @@ def test_qwen_is_priced_by_pairs_of_frames_on_the_video_s_own_grid(site, engine,
     gateway = site.gateway(engine, video={"model": model, "pruning": "plugin"})
     assert gateway.chat(chat(BUSY)).energy["video"]["tokens_after"] == 2 * each
     assert engine.seen[-1].body["media_io_kwargs"] == {"video": {"min_frames": 32, "max_frames": 32}}
+    assert engine.seen[-1].body["mm_processor_kwargs"]["do_sample_frames"] is False
     assert quote(gateway, chat(BUSY), {"x-sweetspot-max-input-tokens": "70"})["input_tokens"] <= 70
 
 

@@ -133,3 +133,15 @@ def test_resizing_gets_the_channels_last_and_gives_the_same_numbers():
         resized = torch.nn.functional.interpolate(images, size=[5, 5], mode="bilinear")
     assert resized.is_contiguous(memory_format=torch.channels_last)
     torch.testing.assert_close(resized, torch.nn.functional.interpolate(images, size=[5, 5], mode="bilinear"))
+
+
+def test_what_only_one_frame_shows_gets_more_tokens_than_the_same_thing_in_every_frame():
+    scene, thing = noise(64, 256), 0.8 * noise(1, 256, seed=1) + 0.6 * noise(12, 256, seed=2)
+
+    def kept_of_thing(frames):
+        features = scene + 0.1 * noise(8, 64, 256, seed=3)
+        features[frames, :12] = thing
+        indices = salicache.select_tokens(features, plan_of([6] * 8, 64)).indices
+        return int((torch.isin(indices // 64, torch.tensor(frames)) & (indices % 64 < 12)).sum())
+
+    assert kept_of_thing([3]) >= 2 * kept_of_thing(list(range(8))) > 0

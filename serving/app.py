@@ -108,6 +108,9 @@ async def _handle(pipeline: Pipeline, route: Route, scope: Scope, path: str, con
         await running
     except Exception as cause:
         error = cause if isinstance(cause, ApiError) else _internal(cause)
+        # Its frames hold the body and the answer, in cycles that would wait long for the collector.
+        traceback.clear_frames(cause.__traceback__)
+        cause.__traceback__ = cause.__context__ = None
         if not connection.answer_started:
             extra = [(name.encode(), value.encode()) for name, value in error.headers.items()]
             await connection.answer(error.status, orjson.dumps(dialect.error(error)), [JSON_TYPE, *extra])

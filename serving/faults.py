@@ -40,7 +40,10 @@ class Fault:
         if self._timer:
             self._timer.cancel()
         if self.times:
-            log.warning(
-                "%s%s", self.ending, f" It happened {self.times:,} times." * bool(self._timer and self.times > 1)
+            log.log(
+                min(self.level, logging.WARNING),
+                "%s%s",
+                self.ending,
+                f" It happened {self.times:,} times." * bool(self._timer and self.times > 1),
             )
         self.times, self._timer = 0, None

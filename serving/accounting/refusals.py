@@ -40,9 +40,9 @@ def ledger_unavailable(consequence: str) -> ApiError:
 
 def over_budget(denial: Denial, now: float) -> ApiError:
     _, reset = denial.budget.window(now)
-    whose = "This key's" if denial.team is None else f"The team {denial.team!r}'s"
+    whose = "This key's energy budget" if denial.team is None else f"The energy budget of the team {denial.team!r}"
     message = (
-        f"{whose} energy budget is {denial.budget}, of which {denial.spent_joules:.1f} J is spent and "
+        f"{whose} is {denial.budget}, of which {denial.spent_joules:.1f} J is spent and "
         f"{denial.reserved_joules:.1f} J is reserved; this request may draw up to {denial.needed_joules:.1f} J. "
         + (f"The budget resets at {iso_time(reset)}." if reset else "The budget never resets.")
     )

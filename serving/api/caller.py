@@ -128,6 +128,8 @@ class Connection(Caller):
             self._link.output.abort()
 
     def close(self) -> None:
+        if self._reason is not None:  # its frames refer to this, and hold the request's bytes
+            self._reason.__traceback__ = self._reason.__context__ = None
         if self._link.on_lost == self._lose:
             self._link.on_lost = None
 

@@ -279,11 +279,11 @@ def is_failure(status: int) -> bool:
 
 async def read_whole(response: aiohttp.ClientResponse, check: Callable[[int], None]) -> bytes:
     """`check` gets the size so far, and raises to stop."""
-    pieces, size_bytes = [], 0
+    data = bytearray()  # one block, which goes back to the system when it is freed
     while piece := await response.content.readany():
-        pieces.append(piece)
-        check(size_bytes := size_bytes + len(piece))
-    return b"".join(pieces)
+        data += piece
+        check(len(data))
+    return bytes(data)
 
 
 def _check_probe(size_bytes: int) -> None:

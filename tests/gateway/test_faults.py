@@ -1,9 +1,11 @@
 """One bad client or one bad answer harms nobody else, and is logged once."""
 
+import gc
 import http.client
 import json
 import select
 import socket
+import tracemalloc
 from contextlib import ExitStack, suppress
 
 import psutil
@@ -152,3 +154,17 @@ def test_running_out_of_descriptors_puts_no_replica_out(engine, connect, tmp_pat
         assert all(map(is_closed, silent)) and gateway.chat().status == 200
     log = (tmp_path / "log").read_text()
     assert (log.count("cannot open connections"), log.count("left out")) == (1, 0)
+
+
+def test_a_failed_request_lets_go_of_its_bytes_without_the_collector(site, engine):
+    gateway = site.gateway(engine, settings={"max_answer_bytes": 2**23})
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for stream in (False, True):
+            engine.handler = endless(b"a" * 2**16, SSE if stream else {})
+            assert b"answer_too_large" in gateway.chat(stream=stream).data
+        until(lambda: tracemalloc.get_traced_memory()[0] < 2**22, 5)
+    finally:
+        tracemalloc.stop()
+        gc.enable()

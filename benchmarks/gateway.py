@@ -215,6 +215,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", metavar="PATTERN", help="run the workloads whose names match")
     parser.add_argument("--budget", action="store_true", help="give the key a budget, so that each request reserves")
+    parser.add_argument("--ledger", metavar="URL", help="an empty PostgreSQL database, in the place of SQLite")
     parser.add_argument("--cpu-only", action="store_true", help="leave out memory, stop delay and stall")
     arguments = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (8192, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
@@ -223,7 +224,7 @@ def main() -> None:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         peers = [sys.executable, "-m", "benchmarks.gateway_peers"]
         url = f"http://127.0.0.1:{start(stack, lambda port: [*peers, 'engine', port]).port}/v1"
-        ledger = ["--ledger", str(folder / "ledger.db")]
+        ledger = ["--ledger", arguments.ledger or str(folder / "ledger.db")]
         add = [sys.executable, "-m", "sweetspot", "keys", "add", "benchmark", "--json", *ledger]
         key = json.loads(subprocess.check_output(add + ["--budget-joules", "1e12"] * arguments.budget))["key"]
         flags = ["--upstream", url, "--tokenizer", TOKENIZER, "--max-input-tokens", 8192, *ledger]

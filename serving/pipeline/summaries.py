@@ -114,9 +114,11 @@ class Summaries:
             async with asyncio.timeout(settings.summary_timeout_s):
                 answer = await self._ask(request)
         except (ApiError, TimeoutError) as error:
+            if isinstance(error, ApiError) and error.status == 429:  # it cost nothing, so the next turn may try again
+                return "summary_failed", 0
             code = error.code if isinstance(error, ApiError) else "too slow"
             log.warning("A summary for %s failed: %s.", order.model.name, code)
-            return "summary_failed", 0 if isinstance(error, ApiError) and error.status == 429 else _RETRY_S
+            return "summary_failed", _RETRY_S
         if not (text := await asyncio.to_thread(strategy.cleaned, said(answer, calls=False))):
             log.warning("A summary for %s failed: the model wrote no text.", order.model.name)
             return "summary_failed", _RETRY_S

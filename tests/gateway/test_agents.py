@@ -5,6 +5,8 @@ import re
 from dataclasses import replace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import sweetspot
 from benchmarks.truncation import agent_requests, prefix_reuse
@@ -137,6 +139,33 @@ def test_a_result_that_is_shorter_than_its_placeholder_stays(counter):
     body = agent(12)
     body["messages"][3]["content"] = "OK"
     assert cut(counter, body, strategy="mask")[0]["messages"][3] == body["messages"][3]
+
+
+ODD = st.sampled_from([None, 7, "", "x", [], {}, [7], [{}], [{"function": 7}], [{"type": "tool_result"}], {"text": 7}])
+FIELDS = ("role", "type", "content", "output", "tool_calls", "function_call", "tool_call_id", "call_id", "summary")
+
+
+@given(
+    st.sampled_from(ROUTES),
+    st.sampled_from(["turns", "extract", "mask", "summarize"]),
+    st.sampled_from([{"max_input_tokens": 700}, {"max_joules": 12}, {"max_input_tokens": 700, "keep_first": 2}]),
+    st.lists(st.tuples(st.integers(0, 16), st.sampled_from(FIELDS), ODD | st.just("user")), max_size=4),
+)
+def test_an_odd_chat_is_made_to_fit_or_refused_clearly(counter, route, strategy, limit, changes):
+    body, dialect = agent(8, route, (100, 100)), DIALECTS[route]
+    messages, settings = body[dialect.prompt_field], TruncationConfig(strategy=strategy, **limit)
+    for index, field, value in changes:
+        messages[index] = messages[index] | {field: value}
+    try:
+        plan = Planner(PROFILE, counter, settings).plan(dialect, body, settings.limits)
+    except ApiError as error:
+        assert error.status == 400
+        return
+    if summarizer := plan.summarizer:
+        assert summarizer.digests[-1] and summarizer.transcript(None)[1].input_tokens
+        assert "will replace them" in str(dialect.aside(body, summarizer.continuation(None, None)[0], 9))
+        plan.changes = dialect.write(body, summarizer.with_summary(summarizer.cleaned(words(900, 0))).edit)
+    assert counter.chat(*dialect.prompts(body | plan.changes)).tokens <= plan.input_tokens + plan.spare_tokens
 
 
 def test_ninety_masked_exchanges_keep_the_prefix_cache_alive(tokenizer):

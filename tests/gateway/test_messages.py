@@ -109,7 +109,8 @@ def test_a_call_and_its_result_stay_or_go_together(counter, steps, strategy):
     try:
         plan = planner.plan(MESSAGES, body, settings.limits)
     except ApiError as error:
-        assert (error.code, steps[-1][0], strategy) == ("context_length_exceeded", 900, "turns")
+        latest_remark = next((size for size, remark in reversed(steps) if remark), 0)  # the user's last word stays
+        assert (error.code, max(steps[-1][0], latest_remark), strategy) == ("context_length_exceeded", 900, "turns")
         return
     sent = (body | plan.changes)["messages"]
     assert ids(sent, "id") == ids(sent, "tool_use_id")

@@ -116,6 +116,13 @@ def test_what_an_earlier_summary_said_outlives_a_failure(start, engine):
     assert "NOTES1x" in asked()[2].body["messages"][-1]["content"]
 
 
+def test_under_a_limit_in_joules_every_request_keeps_to_it(start, engine):
+    gateway, asked = start(max_input_tokens=None, max_joules=70), writes(engine)
+    answers = [gateway.post(CHAT, agent(steps)) for steps in range(16)]
+    assert {answer.status for answer in answers} == {200} and "summary" in answers[-1].energy
+    assert all(gateway.post("/v1/energy/quote", seen.body).json["energy_joules"] <= 70 for seen in asked())
+
+
 def test_a_summary_never_takes_the_budget_that_its_request_needs(keyed, engine):
     asked, (gateway, key) = writes(engine), keyed({"truncation": SETTINGS}, budget=Budget(2000))
     reply = gateway.post(CHAT, agent(10), key)

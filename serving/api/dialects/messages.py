@@ -217,7 +217,7 @@ def _rewritten(message: Json, kept: dict[int | None, Any]) -> Json:
             new.append(block)
         else:
             new, pending = new + pending, []
-    return message | {"content": new + pending}
+    return (message if None in kept else {"role": message["role"]}) | {"content": new + pending}
 
 
 def _as_chat_tool(tool: Any) -> Any:

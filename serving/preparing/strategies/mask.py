@@ -40,5 +40,6 @@ class Mask(Turns):
 
 
 def _tool_names(message: Json) -> dict[str | None, str]:
-    calls = [call for call in message.get("tool_calls") or () if isinstance(call, dict)]
+    given = message.get("tool_calls")
+    calls = [call for call in given if isinstance(call, dict)] if isinstance(given, list) else []
     return {str(c.get("id")): c["function"].get("name") for c in calls if isinstance(c.get("function"), dict)}

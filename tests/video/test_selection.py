@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 import salicache
 from salicache import Plan
 from salicache.packing import pack, unpack
+from salicache.selection import coverage
 from salicache.tensors import ResizingChannelsLast
 
 SELECTORS = ["coverage", "topk", "random", "frames", "evs"]
@@ -135,13 +136,13 @@ def test_resizing_gets_the_channels_last_and_gives_the_same_numbers():
     torch.testing.assert_close(resized, torch.nn.functional.interpolate(images, size=[5, 5], mode="bilinear"))
 
 
-def test_what_only_one_frame_shows_gets_more_tokens_than_the_same_thing_in_every_frame():
-    scene, thing = noise(64, 256), 0.8 * noise(1, 256, seed=1) + 0.6 * noise(12, 256, seed=2)
+def test_what_only_one_frame_shows_gets_more_tokens(monkeypatch):
+    def kept_of_event(frames):
+        features = noise(32, 256) + 0.2 * noise(8, 32, 256, seed=1)
+        features[frames, :12] = 0.8 * noise(1, 256, seed=2) + 0.6 * noise(12, 256, seed=3)
+        indices = salicache.select_tokens(features, plan_of([5] * 8, 32)).indices
+        return int((torch.isin(indices // 32, torch.tensor(frames)) & (indices % 32 < 12)).sum())
 
-    def kept_of_thing(frames):
-        features = scene + 0.1 * noise(8, 64, 256, seed=3)
-        features[frames, :12] = thing
-        indices = salicache.select_tokens(features, plan_of([6] * 8, 64)).indices
-        return int((torch.isin(indices // 64, torch.tensor(frames)) & (indices % 64 < 12)).sum())
-
-    assert kept_of_thing([3]) >= 2 * kept_of_thing(list(range(8))) > 0
+    brief, lasting = kept_of_event([3]), kept_of_event([*range(8)])
+    monkeypatch.setattr(coverage, "_RARITY_GAIN", 0.0)
+    assert brief >= 4 * kept_of_event([3]) > 0 and lasting == kept_of_event([*range(8)])

@@ -23,6 +23,7 @@ from serving.preparing.counting.tokenizer import Tokenizer, load_tokenizer
 from serving.preparing.video.service import Videos
 from sweetspot import InputError, Profile, load_profile
 
+_LOOPBACK = ("127.0.0.1:", "localhost:", "[::1]:")
 _CHORE_S, _LOOK_UP_S = 0.1, 5.0
 _NEW_REPLICA_S = 2.0  # how long a reload waits for one to answer
 
@@ -73,6 +74,8 @@ class Gateway:
             await self.accounting.open_meters(first.served)
             self._current = Generation()
             await self._switch(self.config, files, first)
+            if self.config.accounting.identity and any(name.startswith(_LOOPBACK) for name in first.replicas):
+                log.warning("Give each sidecar's upstream its own name, or the ledger takes their engines for one.")
             cleanup.push_async_callback(self._changing.acquire)  # so that a meter that is being stopped is flushed
             for chore in (self.intake.enforce_timeouts(), self._follow_engines()):
                 cleanup.callback(asyncio.create_task(chore).cancel)

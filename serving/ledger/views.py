@@ -40,7 +40,11 @@ class Views:
     def usage(self, key_id: int | None, name: str | None, since: str | None, until: str | None) -> dict[str, Any]:
         scope = Scope.of_days(since, until, key_id if name is None else key_id_of(self.connection, name))
         figures = report(self.connection, scope, self.factors, [[by] for by in DIMENSIONS], self.now)
-        return {**figures, "keys": list_keys(self.connection, self.now, scope.key_id)}
+        listings = {
+            "keys": list_keys(self.connection, self.now, scope.key_id),
+            "teams": self.team_budgets(scope.key_id),
+        }
+        return figures | listings
 
     def lately(self, key_id: int | None, span_s: int) -> dict[str, Any]:
         return lately(self.connection, key_id, span_s, self.now)

@@ -30,6 +30,8 @@ def test_a_teams_budget_binds_all_its_keys_as_their_own_would(start, new_key, en
     assert 150 < sum(reply.energy["energy_joules"] for reply in replies if reply.status == 200) < 300
     assert all("team 'search'" in reply.error["message"] for reply in replies[-2:])
     assert gateway.chat(headers=outsider).status == 200
+    teams = [gateway.get("/v1/energy/usage", key).json["teams"] for key in (first, outsider)]
+    assert [[team["budget_joules"] for team in each] for each in teams] == [[300], []]
 
 
 def test_requests_a_minute_are_limited_for_a_key_and_for_its_team(start, new_key, monkeypatch):

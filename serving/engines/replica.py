@@ -1,10 +1,8 @@
 """One engine: its connections and its health."""
 
 import asyncio
-import errno
 import math
 import os
-import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,41 +12,29 @@ import aiohttp
 import orjson
 from yarl import URL
 
-from serving.api.caller import Caller, Headers, Patience
+from serving.api.caller import Caller, Patience
 from serving.api.dialects import DIALECTS
 from serving.api.events import parse_json
 from serving.config import UpstreamConfig
 from serving.engines.kinds import kind_of
 from serving.engines.kinds.base import Kind
 from serving.engines.standing import SILENCE_S, Standing
-from serving.errors import ApiError, log
+from serving.engines.wire import NOT_FORWARDED, OutOfSockets, describe, is_broken, is_failure, is_our_fault, read_whole
+from serving.errors import log
 from serving.faults import Fault
 from serving.policy.saving import CacheHits
 from sweetspot import InputError
 from sweetspot.pacing import PACE_HEADER
 
-_HOP_BY_HOP = "connection keep-alive proxy-authenticate proxy-authorization te trailer transfer-encoding upgrade"
-_CREDENTIALS = "authorization cookie api-key x-api-key"
-_OF_THE_CONNECTION = "host origin expect content-length accept-encoding"
-_NOT_FORWARDED = frozenset(f"{_HOP_BY_HOP} {_CREDENTIALS} {_OF_THE_CONNECTION}".encode().split())
-_NOT_RETURNED = frozenset(f"{_HOP_BY_HOP} content-length content-encoding date server".encode().split())
 _PROBE_TIMEOUT_S, _PROBE_BYTES = 10, 2**24
 _PROBE_WHILE_DOWN_S = 0.5
 # Engines on uvicorn or cpp-httplib close an idle connection after 5 s. A request that met that close could not be
 # sent again, since nothing says whether it was read.
 _KEEP_ALIVE_S = 3
-_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
-_exhaustion = Fault("The gateway can open connections again.")
 
 
 class NeverSent(Exception):
     """No connection was made, so the request may go elsewhere without being answered twice."""
-
-
-class OutOfSockets(ApiError):
-    def __init__(self) -> None:
-        message = "The gateway can open no more connections. Try again."
-        super().__init__(503, "too_many_connections", message, headers={"retry-after": "1"})
 
 
 class Pace(NamedTuple):
@@ -114,7 +100,7 @@ class Replica:
         headers = [
             (name.decode("latin-1"), value.decode("latin-1"))
             for name, value in given.items()
-            if name not in _NOT_FORWARDED and not name.startswith(b"x-sweetspot-")
+            if name not in NOT_FORWARDED and not name.startswith(b"x-sweetspot-")
         ]
         patience = self._patience
         if pace is not None:
@@ -131,9 +117,9 @@ class Replica:
             )
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             caller.wait_at_most(None)
-            if _is_our_fault(error):
+            if is_our_fault(error):
                 raise OutOfSockets from None
-            self._set_health(_describe(error))
+            self._set_health(describe(error))
             raise NeverSent from None
         except aiohttp.ClientError:
             self.probe()
@@ -175,9 +161,9 @@ class Replica:
             if self._failed_probes > 1 or not self.healthy:
                 self._set_health("no answer in time")
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            if not _is_our_fault(error):
+            if not is_our_fault(error):
                 self._absent.clear()  # it may come back as another engine
-                self._set_health(_describe(error))
+                self._set_health(describe(error))
         else:
             self._failed_probes = 0
             self._set_health(problem)
@@ -196,7 +182,7 @@ class Replica:
             self.kind = kind_of(self.served[0] if self.served else {})
             if [each["id"] for each in before] != [each["id"] for each in self.served]:
                 self._changed()
-        return f"its list of models answered {status}" if _is_broken(status) else ""
+        return f"its list of models answered {status}" if is_broken(status) else ""
 
     async def _check_health(self) -> str:
         """What is wrong, if anything."""
@@ -204,7 +190,7 @@ class Replica:
             status, _, _ = await self._get(URL(self.config.url).join(URL(self.config.health_path)))
             if status >= 300:
                 return f"its health check answered {status}"
-        elif self.kind.has_health and _is_broken(status := (await self._get_if_there("/health"))[0]):
+        elif self.kind.has_health and is_broken(status := (await self._get_if_there("/health"))[0]):
             return f"its health check answered {status}"
         for state in self.kind.halts:
             if (parse_json((await self._get_if_there(f"/is_{state}"))[1]) or {}).get(f"is_{state}") is True:
@@ -241,7 +227,7 @@ class Replica:
             # One that answered others meanwhile only has a long queue.
             return "" if self.standing.silent_since_s is None else "it does not answer requests"
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            return self.standing.problem if _is_our_fault(error) else "it breaks off its answers"
+            return self.standing.problem if is_our_fault(error) else "it breaks off its answers"
         return f"it answers requests with {response.status}" if is_failure(response.status) else ""
 
     def _set_health(self, problem: str) -> None:
@@ -257,49 +243,6 @@ class Replica:
             listener()
 
 
-def _is_our_fault(error: Exception) -> bool:
-    """Whether this machine has run out of descriptors or buffers, which says nothing about the engine."""
-    try:
-        socket.socket().close()  # looking up a name fails for lack of one too, with an error that hides why
-    except OSError as own:
-        error = own
-    if ours := isinstance(error, OSError) and error.errno in _EXHAUSTED:
-        _exhaustion.occur(f"The gateway cannot open connections: {_describe(error)}. Raise its limit (ulimit -n).")
-    return ours
-
-
-def _is_broken(status: int) -> bool:
-    return status >= 500 and status != 501
-
-
-def is_failure(status: int) -> bool:
-    """Whether this answer may be the engine's fault."""
-    return status == 429 or _is_broken(status)
-
-
-async def read_whole(response: aiohttp.ClientResponse, check: Callable[[int], None]) -> bytes:
-    """`check` gets the size so far, and raises to stop."""
-    data = bytearray()  # one block, which goes back to the system when it is freed
-    while piece := await response.content.readany():
-        data += piece
-        check(len(data))
-    return bytes(data)
-
-
 def _check_probe(size_bytes: int) -> None:
     if size_bytes > _PROBE_BYTES:
         raise ValueError("too long")
-
-
-def returned_headers(response: aiohttp.ClientResponse) -> Headers:
-    """Which pages may call the gateway is not the engine's to say."""
-    headers = [(name.lower(), value) for name, value in response.raw_headers]
-    return [each for each in headers if each[0] not in _NOT_RETURNED and not each[0].startswith(b"access-control-")]
-
-
-def _describe(error: Exception) -> str:
-    if isinstance(error, aiohttp.ClientSSLError):
-        return "the TLS handshake failed"
-    if isinstance(error, OSError) and error.errno:
-        return os.strerror(error.errno).lower() if error.errno > 0 else "its host name is unknown"
-    return "no answer in time" if isinstance(error, TimeoutError) else "it did not answer in HTTP"

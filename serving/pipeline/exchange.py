@@ -18,8 +18,9 @@ from serving.api.dialects import Json
 from serving.api.events import EventStream
 from serving.api.intake import Intake
 from serving.api.overrun import Overrun
-from serving.engines.replica import NeverSent, OutOfSockets, Pace, Replica, is_failure, read_whole, returned_headers
+from serving.engines.replica import NeverSent, Pace, Replica
 from serving.engines.standing import Standing
+from serving.engines.wire import OutOfSockets, is_failure, read_whole, returned_headers
 from serving.errors import ApiError, Outcome
 from serving.pipeline.energy import energy_object
 from serving.pipeline.orders import Order

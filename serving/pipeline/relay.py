@@ -11,7 +11,8 @@ from serving.api.caller import Caller
 from serving.api.dialects import Json
 from serving.api.request import Request
 from serving.engines.models import Model
-from serving.engines.replica import NeverSent, Replica, returned_headers
+from serving.engines.replica import NeverSent, Replica
+from serving.engines.wire import returned_headers
 from serving.errors import ApiError, invalid
 from serving.ledger.records import Stored
 from serving.pipeline import Pipeline

@@ -1,0 +1,69 @@
+"""What passes on a connection to an engine, and what its failures mean."""
+
+import errno
+import os
+import socket
+from collections.abc import Callable
+
+import aiohttp
+
+from serving.api.caller import Headers
+from serving.errors import ApiError
+from serving.faults import Fault
+
+_HOP_BY_HOP = "connection keep-alive proxy-authenticate proxy-authorization te trailer transfer-encoding upgrade"
+_CREDENTIALS = "authorization cookie api-key x-api-key"
+_OF_THE_CONNECTION = "host origin expect content-length accept-encoding"
+NOT_FORWARDED = frozenset(f"{_HOP_BY_HOP} {_CREDENTIALS} {_OF_THE_CONNECTION}".encode().split())
+_NOT_RETURNED = frozenset(f"{_HOP_BY_HOP} content-length content-encoding date server".encode().split())
+_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+_exhaustion = Fault("The gateway can open connections again.")
+
+
+class OutOfSockets(ApiError):
+    def __init__(self) -> None:
+        message = "The gateway can open no more connections. Try again."
+        super().__init__(503, "too_many_connections", message, headers={"retry-after": "1"})
+
+
+def is_our_fault(error: Exception) -> bool:
+    """Whether this machine has run out of descriptors or buffers, which says nothing about the engine."""
+    try:
+        socket.socket().close()  # looking up a name fails for lack of one too, with an error that hides why
+    except OSError as own:
+        error = own
+    if ours := isinstance(error, OSError) and error.errno in _EXHAUSTED:
+        _exhaustion.occur(f"The gateway cannot open connections: {describe(error)}. Raise its limit (ulimit -n).")
+    return ours
+
+
+def is_broken(status: int) -> bool:
+    return status >= 500 and status != 501
+
+
+def is_failure(status: int) -> bool:
+    """Whether this answer may be the engine's fault."""
+    return status == 429 or is_broken(status)
+
+
+async def read_whole(response: aiohttp.ClientResponse, check: Callable[[int], None]) -> bytes:
+    """`check` gets the size so far, and raises to stop."""
+    data = bytearray()  # one block, which goes back to the system when it is freed
+    while piece := await response.content.readany():
+        data += piece
+        check(len(data))
+    return bytes(data)
+
+
+def returned_headers(response: aiohttp.ClientResponse) -> Headers:
+    """Which pages may call the gateway is not the engine's to say."""
+    headers = [(name.lower(), value) for name, value in response.raw_headers]
+    return [each for each in headers if each[0] not in _NOT_RETURNED and not each[0].startswith(b"access-control-")]
+
+
+def describe(error: Exception) -> str:
+    if isinstance(error, aiohttp.ClientSSLError):
+        return "the TLS handshake failed"
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno).lower() if error.errno > 0 else "its host name is unknown"
+    return "no answer in time" if isinstance(error, TimeoutError) else "it did not answer in HTTP"

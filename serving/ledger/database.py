@@ -1,5 +1,6 @@
 """Open a ledger by file name or URL, and bring its schema up to date."""
 
+import logging
 import re
 import sqlite3
 import time
@@ -192,6 +193,9 @@ def _migrate(database: Database, create: bool) -> None:
         config = Config(attributes={"connection": connection})
         config.set_main_option("script_location", "serving.ledger:migrations")
         command.upgrade(config, "head")
+    if revision is not None:
+        message = "Upgraded the ledger %s from schema %s to %s. An older SweetSpot can no longer open it."
+        logging.getLogger("sweetspot.ledger").warning(message, database.label, revision, REVISION)
 
 
 def _use_write_ahead_log(engine: Engine) -> None:

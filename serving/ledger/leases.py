@@ -14,7 +14,7 @@ from serving.ledger.gateways import has_ended
 from serving.ledger.records import LEASE_S, Lease, Tenant
 from serving.ledger.schema import leases
 
-_FORGOTTEN_S = 60
+_FORGOTTEN_S = 300  # until then, a gateway that has fallen silent may only be cut off, and still be using the GPUs
 
 
 def renew(database: Database, tenant: Tenant) -> Lease:
@@ -25,7 +25,10 @@ def renew(database: Database, tenant: Tenant) -> Lease:
             connection.execute(text("SELECT pg_advisory_xact_lock(hashtext(:device))"), {"device": device})
         now, rows = time.time(), connection.execute(select(leases).where(ours)).mappings().all()
         others = [row for row in rows if row["holder"] != tenant.holder]
-        living = {row["holder"] for row in others if _lives(row, now)}
+        present = [row for row in others if not row["gone"] and not has_ended(row["holder"])]
+        living, maybe = (
+            {row["holder"] for row in present if abs(now - row["renewed_at"]) < s} for s in (LEASE_S, _FORGOTTEN_S)
+        )
         owners = [row for row in rows if row["owned_since"] is not None]
         since = accounted = None
         if not any(row["holder"] in living for row in owners):
@@ -42,11 +45,7 @@ def renew(database: Database, tenant: Tenant) -> Lease:
         row = {"holder": tenant.holder, "renewed_at": now, "gone": tenant.leaving, "marks": json.dumps(tenant.marks)}
         row |= {"owned_since": since, "accounted_at": accounted}
         connection.execute(insert(leases), [{"device": device, **row} for device in tenant.devices])
-    return Lease(since, accounted, {row["holder"]: json.loads(row["marks"]) for row in others}, living)
-
-
-def _lives(row: RowMapping, now: float) -> bool:
-    return not row["gone"] and abs(now - row["renewed_at"]) < LEASE_S and not has_ended(row["holder"])
+    return Lease(since, accounted, {row["holder"]: json.loads(row["marks"]) for row in others}, living, maybe)
 
 
 def _free_since(row: RowMapping, tenant: Tenant, now: float) -> float:

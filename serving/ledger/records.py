@@ -197,6 +197,7 @@ class Lease(NamedTuple):
     accounted_at: float | None
     others: dict[str, Marks]
     living: set[str]
+    maybe_living: set[str]
 
 
 class Amendment(NamedTuple):

@@ -117,6 +117,10 @@ class Source:
         self._count_load()
         if not await self.tenancy.renew(self._poller.devices):
             return False
+        if overlap := self.tenancy.overlap:
+            self.tenancy.overlap = None
+            for hour, part in self._hours.over(*overlap):
+                hour.unmetered_s -= (overlap[1] - overlap[0]) * part
         for load in self.loads.values():
             load.elsewhere = self.tenancy.others_load / len(self.loads)
         if self.tenancy.owner:

@@ -35,6 +35,10 @@ class Tenancy:
         self._marks: deque[tuple[float, float]] = deque([(time.monotonic(), 0.0)], maxlen=_MARKS_SENT)
         self._others: dict[str, Marks] = {}
         self._living: set[str] = set()
+        self._shared = False
+        self._told_s: float | None = None
+        self.overlap: tuple[float, float] | None = None
+        """Time that this gateway accounted for while cut off, and that its successor reports as unmetered."""
 
     @property
     def owner(self) -> bool:
@@ -42,7 +46,7 @@ class Tenancy:
 
     @property
     def alone(self) -> bool:
-        return self.owner and not self._living
+        return self.owner and not self._shared
 
     @property
     def others_load(self) -> float:
@@ -58,7 +62,7 @@ class Tenancy:
 
     def others_s(self, start_s: float, end_s: float) -> float | None:
         """The seconds of the others' requests in an interval. None if this gateway may not charge by it."""
-        if not self.owns(start_s, end_s) or (self._living and end_s > self.known_s):
+        if not self.owns(start_s, end_s) or (self._shared and end_s > self.known_s):
             return None
         return sum(_at(marks, end_s) - _at(marks, start_s) for marks in self._others.values())
 
@@ -68,21 +72,26 @@ class Tenancy:
             return False
         sent_s, offset = time.monotonic(), time.time() - time.monotonic()
         marks = [(round(at_s + offset, 3), round(total_s, 3)) for at_s, total_s in self._marks]
-        accounted_at = None if self.accounted_s is None else self.accounted_s + offset
+        accounted_s = self.accounted_s
+        accounted_at = None if accounted_s is None else accounted_s + offset
         if (lease := await self._renew(Tenant(self._holder, devices, marks, accounted_at, leaving))) is None:
             return False
+        if self._owned_since not in (None, lease.owned_since) and self._told_s and self.accounted_s:
+            self.overlap = self._told_s, self.accounted_s
         if lease.owned_since not in (None, self._owned_since):
             self._since_s = min(time.monotonic(), (lease.owned_since or -math.inf) - offset)
             if lease.owned_since and lease.accounted_at:
                 self.accounted_s = min(self._since_s, lease.accounted_at - offset)
-        self._owned_since, self._living = lease.owned_since, lease.living
+            accounted_s = self.accounted_s
+        self._owned_since, self._told_s = lease.owned_since, accounted_s
+        self._living, self._shared = lease.living, bool(lease.maybe_living)
         self._until_s = -math.inf if lease.owned_since is None else sent_s + _MARGIN * LEASE_S
         for holder, theirs in lease.others.items():
             news = [(at - offset, total_s) for at, total_s in theirs]
             older = [mark for mark in self._others.get(holder, ()) if sent_s - _MARKS_KEPT_S < mark[0] < news[0][0]]
             self._others[holder] = older + news
         self._others = {holder: self._others[holder] for holder in lease.others}
-        self.known_s = min([sent_s, *(self._others[holder][-1][0] for holder in lease.living)])
+        self.known_s = min([sent_s, *(self._others[holder][-1][0] for holder in lease.maybe_living)])
         return True
 
 

@@ -36,13 +36,14 @@ def test_the_migrations_make_the_schema(database):
 
 
 @pytest.mark.parametrize("revision", ["0001", "0002"])
-def test_an_older_ledger_still_opens(sqlite_ledger, revision):
+def test_an_older_ledger_still_opens(sqlite_ledger, revision, caplog):
     with closing(sqlite3.connect(sqlite_ledger)) as connection:
         connection.executescript((Path(__file__).parent / f"ledger_{revision}.sql").read_text())
         cursor = connection.execute("SELECT * FROM sweetspot_requests")
         names, before = ", ".join(column[0] for column in cursor.description), cursor.fetchall()
         with opened(sqlite_ledger):
             assert connection.execute(f"SELECT {names} FROM sweetspot_requests").fetchall() == before != []
+    assert caplog.text.count(f"from schema {revision}") == 1
     assert (totals(sqlite_ledger)["energy_joules"], balance(sqlite_ledger)["remaining_joules"]) == (42, 58)
     with opened(sqlite_ledger) as database:
         assert isinstance(commit(database, claims=[claim(59)])[0], Denial)

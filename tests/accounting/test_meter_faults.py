@@ -1,5 +1,6 @@
 """Meters that lie, meters that are slow, and meters that two gateways read."""
 
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -88,21 +89,28 @@ def test_in_a_rolling_update_no_joule_is_charged_twice_and_no_second_is_hidden(m
     assert last_s - first_s < meter["metered_s"] + meter["unmetered_s"] < time.monotonic() - began_s
 
 
-def test_a_meter_whose_owner_is_cut_off_passes_on_after_its_lease(metered, engines, cluster, monkeypatch):
+def test_a_meter_whose_owner_is_cut_off_passes_on_but_charges_nobody_for_its_work(
+    metered, engines, cluster, monkeypatch
+):
     for module in ("ledger.leases", "metering.tenancy"):
-        monkeypatch.setattr(f"serving.{module}.LEASE_S", 1.5)
+        monkeypatch.setattr(f"serving.{module}.LEASE_S", 2.0)
+    monkeypatch.setattr("serving.metering.sources.PATIENCE_S", 0.5)
     ledger, engine = cluster.new_database(), engines()
-    before = engine.counter()
+    key, began_s = add_key(ledger, "ops", admin=True), time.monotonic()
     with closing(Cable(cluster.port)) as cable:
         cut_off, other = metered(engine, ledger.replace(str(cluster.port), str(cable.port))), metered(engine, ledger)
         cable.cut()
-        until(lambda: ask(other, max_tokens=50) and totals(ledger)["metered_requests"])
-        assert "ledger_unavailable" in ask(cut_off).energy["warnings"]
+        until(lambda: re.search(rb"meter_owner\S* 1", other.get("/metrics", {"authorization": f"Bearer {key}"}).data))
+        assert [ask(each, key).status for each in (cut_off, other)] == [200, 200]
+        time.sleep(1)
         cable.mend()
         cut_off.stop()
+    ask(other, key, max_tokens=400)
+    ask(other, key, max_tokens=50)
     other.stop()
-    assert totals(ledger)["meter"]["meter_joules"] < engine.counter() - before
-    assert rows(ledger)[-1]["method"] == "estimated"
+    meter, (first, second, _, last) = totals(ledger)["meter"], [row["method"] for row in rows(ledger)]
+    assert (first, second, last) == ("estimated", "estimated", "metered")
+    assert 2 < meter["unmetered_s"] < meter["metered_s"] + meter["unmetered_s"] < time.monotonic() - began_s
 
 
 def test_a_reload_keeps_the_correction_and_opens_and_closes_meters(site, engines, sqlite_ledger):

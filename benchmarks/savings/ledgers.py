@@ -6,10 +6,11 @@ from dataclasses import asdict, astuple
 
 from serving.ledger.database import opened
 from serving.ledger.records import Amendment, Batch, MeterHour, Row, request_id
-from serving.ledger.scope import Factors, Scope
+from serving.ledger.scope import Scope
 from serving.ledger.setups import Setup
 from serving.ledger.store import Store
 from serving.savings import savings
+from sweetspot.footprint import Factors
 
 START = 1_800_000_000 // 3600 * 3600
 

@@ -184,8 +184,8 @@ class Accounting:
         from sqlalchemy.exc import SQLAlchemyError
 
         from serving.ledger.database import describe
-        from serving.ledger.scope import Factors
         from serving.ledger.views import Views
+        from sweetspot.footprint import Factors
 
         factors = Factors(self.settings.pue, self.settings.grid_gco2e_per_kwh, self.settings.price_per_kwh)
         running = asyncio.get_running_loop().run_in_executor(

@@ -11,7 +11,8 @@ from serving.ledger.budgets import iso_time
 from serving.ledger.cells import SUMS, Cell, idle_cells, request_cells, shared_idle_cells
 from serving.ledger.records import PROFILE_WARNINGS
 from serving.ledger.schema import keys, meters, refusals, requests, reservations
-from serving.ledger.scope import BOUNDARY, Factors, Scope
+from serving.ledger.scope import BOUNDARY, Scope
+from sweetspot.footprint import Factors
 
 DIMENSIONS = ("key", "team", "model", "day")
 """Those of a report that names none."""

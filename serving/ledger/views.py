@@ -12,8 +12,9 @@ from serving.ledger.lately import lately
 from serving.ledger.records import Stored
 from serving.ledger.reports import DIMENSIONS, report
 from serving.ledger.schema import responses
-from serving.ledger.scope import Factors, Scope, key_id_of
+from serving.ledger.scope import Scope, key_id_of
 from serving.ledger.single import find_request
+from sweetspot.footprint import Factors
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,12 +10,13 @@ from sqlalchemy import Connection
 
 from serving.config import SchedulingSettings
 from serving.ledger.lessons import windows_of
-from serving.ledger.scope import BOUNDARY, Factors, Scope
+from serving.ledger.scope import BOUNDARY, Scope
 from serving.savings.matching import Matched, match
 from serving.savings.replays import FEATURES, Scene, divide
 from serving.savings.suggestions import Search, Traffic, suggest
 from serving.savings.traffic import Stint, read_stints
 from sweetspot import Profile
+from sweetspot.footprint import Factors
 from sweetspot.learning.learner import learn
 from sweetspot.traffic.pricing import idle_joules
 

@@ -14,11 +14,12 @@ from sweetspot.cli.log_options import log_options, max_batch_option, target_opti
 from sweetspot.cli.options import Number, idle_watts_option, low_idle_option, pace_option, precision_options, with_idle
 from sweetspot.cli.output import figure, json_option, percentiles, print_json, print_table, warn
 from sweetspot.errors import InputError
+from sweetspot.footprint import Factors
 from sweetspot.hardware.config import load_shape
 from sweetspot.hardware.gpu import load_gpu
 from sweetspot.profile_file import load_profile
 from sweetspot.traffic.batching import DEFAULT_MAX_BATCH
-from sweetspot.traffic.comparison import Factors, Row, compared, derived_candidate, profile_candidate, with_budget
+from sweetspot.traffic.comparison import Row, compared, derived_candidate, profile_candidate, with_budget
 from sweetspot.traffic.estimate import in_turn
 from sweetspot.traffic.log import RequestLog
 from sweetspot.traffic.sizing import DEFAULT_TARGET_TOKEN_MS, Demand
@@ -60,7 +61,7 @@ class _ListsCommand(click.Command):
 @max_batch_option
 @click.option("--budget-kwh-per-day", type=Number(0, 1e12), help="Mark the largest model whose GPUs stay within it.")
 @click.option("--pue", type=Number(1, 100), default=1.0, help="Facility energy over IT energy; scales cost and CO2e.")
-@click.option("--price-per-kwh", type=Number(0, 1e12), help="In your currency. Without it cost is unknown.")
+@click.option("--price-per-kwh", type=Number(0, 1e9), help="In your currency. Without it cost is unknown.")
 @click.option("--grid-gco2e-per-kwh", type=Number(0, 1e6), help="The grid's carbon intensity.")
 @click.option("--plot", type=click.Path(path_type=Path), help="Draw the comparison to a PNG, SVG or PDF.")
 @json_option
@@ -97,7 +98,8 @@ def command(
         from sweetspot.charts import check_path
 
         check_path(plot)
-    demand = Demand(in_turn(replace(log, end_s=None), 1)[0], target_ms, max_batch or DEFAULT_MAX_BATCH, pace_ms)
+    arrivals = replace(log, end_s=None, held_s=None, pace_s=None)
+    demand = Demand(in_turn(arrivals, 1)[0], target_ms, max_batch or DEFAULT_MAX_BATCH, pace_ms)
     shapes, sheets = [load_shape(each, weight_dtype, kv_dtype) for each in _items(models)], map(load_gpu, _items(gpus))
     candidates = [derived_candidate(shape, gpu, log, tensor_parallel) for shape, gpu in product(shapes, sheets)]
     for profile in map(load_profile, _items(profiles)):
@@ -174,6 +176,11 @@ def _print(rows: list[Row], budget_kwh_per_day: float | None) -> None:
         )
     elif any(row.parameters for row in rows):
         click.echo(f"No --model meets {budget}.")
+    for number, row in enumerate(rows, 1):
+        if not row.parameters:  # a profile does not say how large its model is, so it cannot earn the star
+            verdict = "meets" if row.meets_target and row.within_budget else "does not meet"
+            unknown = row.meets_target and row.within_budget is None
+            click.echo(f"Row {number} {'has no idle power, so it may not meet' if unknown else verdict} {budget}.")
 
 
 def _gpus(row: Row) -> str:

@@ -7,9 +7,9 @@ from typing import Any
 import click
 
 from serving.config import AccountingSettings, load_config
-from serving.ledger.scope import Factors
 from sweetspot.cli.options import Command, combined
 from sweetspot.errors import InputError
+from sweetspot.footprint import Factors
 
 _FACTORS = ("pue", "grid_gco2e_per_kwh", "price_per_kwh")
 _options = combined(

@@ -30,7 +30,8 @@ def print_warnings(codes: Iterable[str], profile: Profile | None = None) -> None
         texts.pop("exceeds_memory", None)
         count = profile.gpus_to_fit
         texts["weights_do_not_fit"] += (
-            f" They would fit on {count} GPUs ({profile.gpu}): give --tensor-parallel {count}."
+            f" They would fit on {count} GPUs ({profile.gpu}): give --tensor-parallel {count}. That is the least;"
+            " the KV cache of a heavy load may need more, which `sweetspot compare` works out."
             if count
             else " No split among such GPUs holds them. Choose a GPU with more memory, or a smaller --weight-dtype."
         )

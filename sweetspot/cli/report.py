@@ -12,11 +12,12 @@ import orjson
 from serving.ledger import reports
 from serving.ledger.database import opened
 from serving.ledger.records import PROFILE_MISMATCH, PROFILE_UNVERIFIED
-from serving.ledger.scope import Factors, Scope, key_id_of, known_team
+from serving.ledger.scope import Scope, key_id_of, known_team
 from serving.ledger.single import REQUEST_FIELDS, each_request
 from sweetspot.cli.factor_options import ledger_and_factors
 from sweetspot.cli.output import figure, json_option, print_json, print_rows, print_table
 from sweetspot.errors import InputError
+from sweetspot.footprint import Factors
 
 _CSV_FIGURES = (
     *("requests", "input_tokens", "output_tokens", "energy_joules", "metered_joules", "estimated_joules"),

@@ -6,11 +6,12 @@ from typing import Any
 import click
 
 from serving.ledger.database import opened
-from serving.ledger.scope import Factors, Scope
+from serving.ledger.scope import Scope
 from serving.savings import WARNINGS, savings
 from sweetspot.cli.factor_options import ledger_and_factors
 from sweetspot.cli.options import Number
 from sweetspot.cli.output import figure, json_option, print_json, print_rows, warn
+from sweetspot.footprint import Factors
 from sweetspot.profile_file import load_profile
 from sweetspot.quantities import format_energy
 

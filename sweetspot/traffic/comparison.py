@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from sweetspot.cost import weighted_sum
+from sweetspot.footprint import JOULES_PER_KWH, Factors
 from sweetspot.hardware.derivation import derive, load_calibration
 from sweetspot.hardware.gpu import Gpu
 from sweetspot.hardware.memory import gpus_to_fit, splits
@@ -14,7 +15,7 @@ from sweetspot.traffic.estimate import estimate
 from sweetspot.traffic.log import RequestLog
 from sweetspot.traffic.sizing import Demand, Fleet, lone_token_ms, smallest_fleet
 
-_JOULES_PER_KWH, _DAY_S = 3.6e6, 86_400
+_DAY_S = 86_400
 _GPUS_IN_A_SERVER = 8
 _TIMES = (("first_token", "s"), ("token", "ms"), ("latency", "s"))
 _DERIVED_IDLE_ERROR = 0.5  # a rule of thumb
@@ -30,13 +31,6 @@ class Candidate:
     parameters: int | None
     gpus_to_fit: int | None
     splits: Sequence[tuple[int, Profile]]
-
-
-@dataclass(frozen=True, slots=True)
-class Factors:
-    pue: float = 1.0
-    price_per_kwh: float | None = None
-    grid_gco2e_per_kwh: float | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -126,13 +120,13 @@ def compared(candidate: Candidate, demand: Demand, factors: Factors) -> Row:
     spread = 1 + _DERIVED_IDLE_ERROR * ("idle_derived" in result.warnings)
     low, high = result.low_joules + result.idle_joules / spread, result.high_joules + result.idle_joules * spread
     row = replace(row, low_joules=low, high_joules=high)
-    for name, per_kwh in (
-        ("kwh_per_day", _DAY_S / result.span_s),
-        ("cost", factors.price_per_kwh and factors.price_per_kwh * factors.pue),
-        ("co2e_grams", factors.grid_gco2e_per_kwh and factors.grid_gco2e_per_kwh * factors.pue),
-    ):
-        if per_kwh is not None:
-            middle, *ends = (joules / _JOULES_PER_KWH * per_kwh for joules in (result.total_joules, low, high))
+    figures = [
+        factors.footprint(joules) | {"kwh_per_day": joules / JOULES_PER_KWH * _DAY_S / result.span_s}
+        for joules in (result.total_joules, low, high)
+    ]
+    for name in ("kwh_per_day", "cost", "co2e_grams"):
+        middle, *ends = (each[name] for each in figures)
+        if middle is not None:
             row = replace(row, **{name: middle, f"{name}_range": tuple(ends)})  # type: ignore[arg-type]
     return row
 

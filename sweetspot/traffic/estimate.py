@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -81,8 +82,14 @@ def estimate(
 ) -> Estimate:
     """Price each request at the load that its times show or imply, unless `concurrency` sets one.
 
-    Several replicas take the arrivals in turn.
+    Several replicas take the arrivals in turn. Without `pace_ms`, the log's own paces apply.
     """
+    if log.start_s is not None and log.held_s is not None:  # no engine has a request while it is held
+        log = replace(log, start_s=log.start_s + log.held_s)
+    if pace_ms:
+        log = replace(log, pace_s=None)
+    elif log.pace_s is not None:
+        pace_ms = 1000 * float(log.pace_s.mean())
     load: Load
     parts: list[Replica] = []
     overloaded, first_token_s = False, None
@@ -101,10 +108,11 @@ def estimate(
             first_token_s = np.concatenate([each.first_token_s for each in parts])
             overloaded = bool(first_token_s.max() > _LONG_WAIT_S)
         loads = np.concatenate([each.served.concurrency for each in parts])
+        held_s = 0 if log.held_s is None else np.concatenate([each.log.held_s for each in parts])
         times = (
-            first_token_s,
+            None if first_token_s is None else first_token_s + held_s,
             np.concatenate([each.token_s for each in parts]),
-            np.concatenate([each.latency_s for each in parts]),
+            np.concatenate([each.latency_s for each in parts]) + held_s,
         )
     inputs, outputs, cached = np.hstack(
         [[each.input_tokens, each.output_tokens, each.cached_tokens] for each in [part.log for part in parts] or [log]]
@@ -206,7 +214,7 @@ def from_overlap(log: RequestLog, profile: Profile, paced: bool = False) -> Serv
 
 
 def simulate(log: RequestLog, profile: Profile, max_batch: int, pace_ms: float) -> Replica:
-    """One engine, for a log that is in the order of its arrivals."""
+    """One engine, for a log that is in the order of its arrivals. The log's own paces come before `pace_ms`."""
     assert log.start_s is not None
     if profile.time is None:
         raise InputError(
@@ -216,10 +224,11 @@ def simulate(log: RequestLog, profile: Profile, max_batch: int, pace_ms: float) 
     timeline = Timeline(len(log))
     # Weights that do not fit are warned of. The figures are then those of a GPU with enough memory.
     engine = SimulatedEngine(profile.time, timeline, max_batch, profile.kv_capacity_tokens or None)
-    columns = (log.start_s, log.input_tokens, log.output_tokens, log.cached_tokens)
-    for number, (now_s, inputs, outputs, cached) in enumerate(zip(*(c.tolist() for c in columns), strict=True)):
+    paces_s = repeat(pace_ms / 1000, len(log)) if log.pace_s is None else log.pace_s.tolist()
+    columns = (each.tolist() for each in (log.start_s, log.input_tokens, log.output_tokens, log.cached_tokens))
+    for number, (now_s, inputs, outputs, cached, pace_s) in enumerate(zip(*columns, paces_s, strict=True)):
         engine.advance(now_s)
-        engine.add(now_s, number, inputs, outputs, cached, pace_ms / 1000)
+        engine.add(now_s, number, inputs, outputs, cached, pace_s)
     engine.advance(math.inf)
     steps = np.array(timeline.step_share)
     concurrency = _tidy(np.divide(log.output_tokens, steps, out=np.ones(len(log)), where=steps > 0))

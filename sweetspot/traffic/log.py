@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,8 @@ _COLUMNS = (
     Column("start_s", "instant", _STARTS, required=False),
     Column("end_s", "instant", ("end time", "ended at", "finished at", "end ts"), required=False),
     Column("duration_s", "duration", required=False),
-    Column("deadline_s", "duration", required=False, blank="0"),
+    *(Column(name, "duration", required=False, blank="0") for name in ("deadline_s", "held_s")),
+    Column("pace_ms", "duration", required=False, blank="0", unit="ms"),
 )
 COLUMN_NAMES = tuple(column.name for column in _COLUMNS)
 _TELLTALES = (
@@ -35,7 +36,7 @@ _TELLTALES = (
     Column("cache_creation_input_tokens", "count", required=False, blank="0"),
 )
 _SECONDS_SINCE_1970 = (9e8, 4e9)
-_LONG_GAP_S = 30
+_LONG_GAP_S, _ROUNDING_S = 30, 0.01
 _MOST_REQUESTS = 10**7
 
 
@@ -52,6 +53,10 @@ class RequestLog:
     """How long each request may be held; 0 is not at all."""
     doubts: tuple[str, ...] = ()
     """Warning codes for what the file left open."""
+    held_s: Floats | None = None
+    """How long each request waited in a gateway, after its start."""
+    pace_s: Floats | None = None
+    """The pace at which each was served."""
 
     def __len__(self) -> int:
         return len(self.input_tokens)
@@ -69,10 +74,9 @@ class RequestLog:
         return inputs, outputs
 
     def select(self, rows: NDArray[np.intp]) -> "RequestLog":
-        times = (None if each is None else each[rows] for each in (self.start_s, self.end_s, self.deadline_s))
-        lengths = self.input_tokens[rows], self.output_tokens[rows], self.cached_tokens[rows]
-        start_s, end_s, deadline_s = times
-        return RequestLog(*lengths, start_s, end_s, deadline_s, self.doubts)
+        given = ((field.name, getattr(self, field.name)) for field in fields(self))
+        chosen: dict[str, Any] = {name: each[rows] for name, each in given if isinstance(each, np.ndarray)}
+        return replace(self, **chosen)
 
     def at_rate(self, per_second: float, duration_s: float | None = None, seed: int = 0) -> "RequestLog":
         """The same lengths in order, repeated as needed to fill `duration_s`, with seeded Poisson arrivals."""
@@ -82,7 +86,7 @@ class RequestLog:
         start_s = np.sort(np.random.default_rng(seed).uniform(0, count / per_second, count))
         doubts = tuple(code for code in self.doubts if code != "time_unit_assumed")
         lengths = self.select(np.arange(count) % len(self))
-        return replace(lengths, start_s=start_s - start_s[0], end_s=None, doubts=doubts)
+        return replace(lengths, start_s=start_s - start_s[0], end_s=None, held_s=None, doubts=doubts)
 
 
 def read_request_log(path: Path, headings: Mapping[str, str] | None = None, time_unit: str | None = None) -> RequestLog:
@@ -93,7 +97,7 @@ def read_request_log(path: Path, headings: Mapping[str, str] | None = None, time
     text = read_text(path, MAX_TABLE_BYTES)
     unit = time_unit or _unit_of_public_trace(text[:100_000])
     columns = [
-        replace(each, heading=headings.get(each.name, ""), unit=unit if each.kind in ("instant", "duration") else "")
+        replace(each, heading=headings.get(each.name, ""), unit=each.unit or unit * (each.kind != "count"))
         for each in _COLUMNS
     ]
     try:
@@ -163,6 +167,7 @@ def _log(table: Table, doubts: list[str]) -> RequestLog:
     table.refuse("input_tokens", inputs > MAX_TOKENS, f"is above the limit of {MAX_TOKENS:,} tokens")
     table.refuse("output_tokens", columns["output_tokens"] > MAX_TOKENS, f"is above the limit of {MAX_TOKENS:,} tokens")
     log = RequestLog(inputs, columns["output_tokens"], cached, deadline_s=columns.get("deadline_s"))
+    log = replace(log, held_s=columns.get("held_s"), pace_s=columns.get("pace_ms"))
     start, end = columns.get("start_s"), columns.get("end_s")
     if start is None and end is not None:
         if "duration_s" not in columns:
@@ -173,6 +178,9 @@ def _log(table: Table, doubts: list[str]) -> RequestLog:
             end = start + columns["duration_s"]
         elif end is not None:
             table.refuse("end_s", end < start, "is before the request's start")
+        if end is not None and log.held_s is not None:
+            table.refuse("held_s", log.held_s > end - start + _ROUNDING_S, "is longer than the whole request")
+            log = replace(log, held_s=np.minimum(log.held_s, end - start))
         log = replace(log, start_s=start - start.min(), end_s=None if end is None else end - start.min())
         doubts = doubts + ["time_unit_assumed"] * _unit_in_doubt(table)
     # The ledger also has a row for a request that reached no engine.

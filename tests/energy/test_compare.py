@@ -91,3 +91,8 @@ def test_bad_input_is_refused(log, tmp_path):
 @given(st.integers(1, 60), st.integers(-5, 99), st.integers(0, 50))
 def test_the_search_finds_the_least_count(answer, guess, most):
     assert least_true(lambda count: count >= answer, guess, most) == (answer if answer <= most else None)
+
+
+def test_a_profile_is_told_whether_it_meets_the_budget(log):
+    for kwh, verdict in ((1e6, "Row 1 meets the target"), (0.1, "Row 1 does not meet the target")):
+        assert verdict in run("compare", log, "--profile", "llama-3.1-8b@h200-vllm", "--budget-kwh-per-day", kwh).out

@@ -15,6 +15,7 @@ from sweetspot.traffic.estimate import estimate
 from sweetspot.traffic.log import RequestLog, read_request_log
 from tests.energy.helpers import H200, RECORDINGS, counted_joules, figures, refusal, run
 
+EXPORTED = "duration_s,held_s,pace_ms"
 PROFILE = load_profile(H200)
 RUNS = sorted(path.name.removesuffix(".requests.csv") for path in RECORDINGS.glob("*.requests.csv"))
 with (RECORDINGS / "arms.csv").open() as file:
@@ -103,3 +104,17 @@ def test_the_policy_rests_only_with_room_and_nobody_waiting(pace_s, pending, slo
 def test_a_bad_pace_is_refused(bad):
     with pytest.raises(InputError, match="milliseconds"):
         checked_pace_ms(bad)
+
+
+def test_an_export_says_which_requests_were_held_and_paced(tmp_path):
+    def priced(header, row, *flags):
+        rows = [f"500,200,{start_s},{row}" for start_s in (0, 60)]
+        (tmp_path / "log.csv").write_text("\n".join([f"input_tokens,output_tokens,start_s,{header}", *rows]))
+        return figures("estimate", tmp_path / "log.csv", "--profile", H200, *flags)
+
+    for flags in ((), ("--replicas", 2)):
+        told, exported = priced("duration_s", "5", "--pace-ms", 25, *flags), priced(EXPORTED, "25,20,25", *flags)
+        for name in ("energy_joules", "idle_joules", "token_p50_ms"):
+            assert exported[name] == pytest.approx(told[name])
+        assert exported["latency_p50_s"] == pytest.approx(told["latency_p50_s"] + 20)
+    assert priced(EXPORTED, "5,,") == priced("duration_s", "5")

@@ -122,7 +122,10 @@ class Model:
         """With the key's own limits and strategy in the place of the model's."""
         if key is None or not key.truncation:
             return self.planner
-        return replace(self.planner, settings=self.config.truncation.model_copy(update=dict(key.truncation)))
+        settings = self.config.truncation.model_copy(update=dict(key.truncation))
+        if settings.limits.any and not self._counter.exact:
+            self._say(f"No tokenizer was found for {self.name}, so its limits use estimates. Give --tokenizer.")
+        return replace(self.planner, settings=settings)
 
     async def probe(self) -> None:
         await asyncio.gather(*(replica.probe() for replica in self.replicas.values()))

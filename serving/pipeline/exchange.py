@@ -56,6 +56,7 @@ class Exchange:
         self._stores = self._dialect.stores(order.body)
         self._cap_tokens: int | None = None  # that the engine is told, for all the answers together
         self._watch: AnswerWatch | None = None  # under a cap that the gateway has set
+        self._budget_refused = False  # the one for thinking
 
     async def reserve(self) -> None:
         order, plan, model = self._order, self._plan, self._model
@@ -112,7 +113,7 @@ class Exchange:
         replica.standing.asked(self._model.trial)
         pace = Pace(order.pace_ms, self._silent_tokens()) if replica.paces else None
         self._ticket.dispatched(self._accounting.metering.accounts[replica.name], pace.ms if pace else 0.0)
-        thinking = self._thinking_fields(offer=may_bound(replica))
+        thinking = self._thinking_fields(offer=may_bound(replica) and not self._budget_refused)
         try:
             self._response = response = await replica.send(
                 self._caller, "POST", path, headers, self._payload(replica, thinking), pace
@@ -133,7 +134,7 @@ class Exchange:
             await self._relay(response, self._stream, overrun, replica.standing, head)
             return True
         response.close()
-        self._data, replica.thinking_refused_s = None, time.monotonic()
+        self._data, self._budget_refused = None, True
         return await self.forward(replica)
 
     async def settle(self) -> None:
@@ -297,6 +298,8 @@ class Exchange:
             usage = Usage(read, written, None)
             self._counted = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
             warnings.append("usage_estimated")
+        if self._budget_refused and outcome == "ok":  # so the fault was not the request's own
+            replica.thinking_refused_s = time.monotonic()
         if self._watch and outcome == "ok" and usage.output_tokens >= (plan.output_cap or 0) * sequences:
             if answer:
                 self._watch.see(answer)

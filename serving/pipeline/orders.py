@@ -9,7 +9,7 @@ from serving.api.dialects import Json
 from serving.api.intake import Intake
 from serving.api.request import Request
 from serving.engines.models import Model, Models
-from serving.errors import invalid
+from serving.errors import ApiError, invalid
 from serving.ledger.records import Key, Stored
 from serving.policy.limits import Limits
 from serving.preparing.planner import Plan, cannot_count
@@ -18,6 +18,7 @@ from sweetspot.pacing import MAX_PACE_MS, PACE_HEADER
 
 _PACE_HEADER = PACE_HEADER.encode()
 _BYTES_A_SPARE_TOKEN = 5  # the most that a count without a tokenizer takes for one
+_INSTRUCTION_TOKENS = 128
 LIMIT_HEADERS = (b"x-sweetspot-max-input-tokens", b"x-sweetspot-max-joules", b"x-sweetspot-max-joules-per-token")
 
 
@@ -93,7 +94,9 @@ async def continued(body: Json, key: Key | None, stored: StoredResponses) -> Sto
 def _order(request: Request, body: Json, model: Model, plan: Plan, history: Stored | None) -> Order:
     dialect, key, reserved = request.dialect, request.key, plan.input_tokens + plan.spare_tokens
     if request.summarizes is not None:
-        plan.conversation, plan.summarizer = request.summarizes, None
+        if plan.truncation:  # a summary of what was left would pass for the whole
+            raise ApiError(400, "context_length_exceeded", "What it was to summarize is over the limits.")
+        plan.conversation = request.summarizes
     if key is not None and key.budgeted:
         if name := dialect.uncountable(body):
             raise cannot_count(name)
@@ -121,9 +124,11 @@ def _tokens(history: Stored | None) -> int:
 def _limits(request: Request, model: Model) -> Limits:
     """The key's or else the model's, tightened by the request's headers."""
     limits = model.planner_for(request.key).settings.limits if request.key and request.key.truncation else model.limits
-    if request.headers.keys().isdisjoint(LIMIT_HEADERS):
-        return limits
-    return limits.tightened(Limits(*map(request.number, LIMIT_HEADERS)))
+    if not request.headers.keys().isdisjoint(LIMIT_HEADERS):
+        limits = limits.tightened(Limits(*map(request.number, LIMIT_HEADERS)))
+    if request.summarizes is not None and limits.max_input_tokens:  # the instruction may follow a full prompt
+        return limits._replace(max_input_tokens=limits.max_input_tokens + _INSTRUCTION_TOKENS)
+    return limits
 
 
 def _deadline_s(request: Request, model: Model, body: Json) -> float | None:

@@ -1,6 +1,7 @@
 """Asking for the summaries that the `summarize` strategy has left room for, and remembering them."""
 
 import asyncio
+import hashlib
 import math
 import sys
 import time
@@ -15,7 +16,8 @@ from serving.api.answers import said
 from serving.api.dialects import CHAT, Json
 from serving.api.request import Request
 from serving.engines.models import Models
-from serving.errors import ApiError, log
+from serving.errors import ApiError
+from serving.faults import Fault
 from serving.pipeline.orders import LIMIT_HEADERS, Order
 from serving.policy.pricing import Pricing
 from serving.preparing.strategies.summarize import Summarize
@@ -31,6 +33,8 @@ class Summary(NamedTuple):
     text: str
     request_id: str
     energy_joules: float
+    covers: int
+    """The index in the chat up to which it was shown every message, or the summary of them; 0 if it missed some."""
 
 
 @dataclass(slots=True)
@@ -38,12 +42,12 @@ class _Entry:
     """Ends with a summary, or with the warning that says why there is none."""
 
     task: asyncio.Task[Summary | str]
-    text: str | None = None
+    summary: Summary | None = None
     expires_s: float = math.inf
 
     @property
     def size_bytes(self) -> int:
-        return _ENTRY_BYTES + sys.getsizeof(self.text)
+        return _ENTRY_BYTES + (sys.getsizeof(self.summary.text) if self.summary else 0)
 
 
 class Summaries:
@@ -53,15 +57,16 @@ class Summaries:
         self._models, self._ask = models, ask
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._bytes = 0
+        self._fault = Fault("Summaries no longer fail.")
 
     async def add_to(self, order: Order) -> None:
-        """If the order's plan has room for a summary, put one in it or, failing that, a warning."""
+        """If the order's plan has room for a summary, put one in it. Failing a new one, an earlier one will do."""
         plan, dialect = order.plan, order.request.dialect
         strategy, plan.summarizer = plan.summarizer, None
         if strategy is None:
             return
         digests = await asyncio.to_thread(lambda: strategy.digests)
-        place = _place(order, digests[-1])
+        place = _owner(order), digests[-1]
         entry = self._entries.get(place)
         if first := entry is None or entry.expires_s < time.monotonic():
             # A task of its own, since the first of those who share it may leave.
@@ -69,15 +74,18 @@ class Summaries:
             self._keep(place, entry)
         assert entry is not None
         self._entries.move_to_end(place)
-        summary = await asyncio.shield(entry.task)
+        summary: Summary | str | None = await asyncio.shield(entry.task)
         if isinstance(summary, str):
             plan.warnings.append(summary)
+            summary, first = self._latest(order, strategy), False
+        if summary is None:
             return
         fitted = await asyncio.to_thread(strategy.with_summary, summary.text)
         if fitted.size.tokens > plan.input_tokens + plan.spare_tokens:  # an odd template could make it so
             plan.warnings.append("summary_skipped")
             return
         assert plan.truncation is not None
+        plan.warnings += ["summary_partial"] * (summary.covers < strategy.selection.window.start)
         plan.changes, plan.input_tokens = dialect.write(order.body, fitted.edit), fitted.size.tokens
         plan.truncation = plan.truncation._replace(tokens_after=fitted.size.tokens)
         plan.cached_tokens = fitted.cached_tokens
@@ -97,17 +105,15 @@ class Summaries:
             outcome, lasts_s = await self._try(order, strategy)
         finally:
             if (entry := self._entries.get(place)) and entry.task is asyncio.current_task():
-                text = outcome.text if isinstance(outcome, Summary) else None
-                self._keep(place, _Entry(entry.task, text, time.monotonic() + lasts_s))
+                summary = outcome if isinstance(outcome, Summary) else None
+                self._keep(place, _Entry(entry.task, summary, time.monotonic() + lasts_s))
         return outcome
 
     async def _try(self, order: Order, strategy: Summarize) -> tuple[Summary | str, float]:
         """The outcome, and for how many seconds it stands."""
-        settings, digests = strategy.settings, strategy.digests
-        previous = self._known(_place(order, digests[strategy.selection.earlier.start]))
-        older = previous or next(filter(None, (self._known(_place(order, each)) for each in reversed(digests))), None)
+        settings, previous = strategy.settings, self._latest(order, strategy)
         try:
-            request, joules = await asyncio.to_thread(self._request, order, strategy, previous, older)
+            request, joules = await asyncio.to_thread(self._request, order, strategy, previous and previous.text)
             saving = strategy.saving_a_turn(order.plan.input_tokens + order.plan.spare_tokens)
             if joules > settings.summary_repay_turns * saving:
                 return "summary_skipped", 0
@@ -116,26 +122,26 @@ class Summaries:
         except (ApiError, TimeoutError) as error:
             if isinstance(error, ApiError) and error.status == 429:  # it cost nothing, so the next turn may try again
                 return "summary_failed", 0
-            code = error.code if isinstance(error, ApiError) else "too slow"
-            log.warning("A summary for %s failed: %s.", order.model.name, code)
-            return "summary_failed", _RETRY_S
+            return self._failed(order, error.message if isinstance(error, ApiError) else "It was too slow.")
         if not (text := await asyncio.to_thread(strategy.cleaned, said(answer, calls=False))):
-            log.warning("A summary for %s failed: the model wrote no text.", order.model.name)
-            return "summary_failed", _RETRY_S
-        return Summary(text, answer["energy"]["request_id"], answer["energy"]["energy_joules"]), math.inf
+            return self._failed(order, "The model wrote no text.")
+        covers = strategy.selection.window.start * strategy.follows_on(previous.covers if previous else 0)
+        return Summary(text, answer["energy"]["request_id"], answer["energy"]["energy_joules"], covers), math.inf
 
-    def _request(
-        self, order: Order, strategy: Summarize, previous: str | None, older: str | None
-    ) -> tuple[Request, float]:
+    def _failed(self, order: Order, why: str) -> tuple[str, float]:
+        self._fault.occur(f"A summary for {order.model.name} failed. {why}")
+        return "summary_failed", _RETRY_S
+
+    def _request(self, order: Order, strategy: Summarize, previous: str | None) -> tuple[Request, float]:
         """With its expected joules. The caller's own limits hold for it too."""
         asked, cap = order.request, strategy.summary_tokens
         name = strategy.settings.summary_model
         writer = self._models.find(name) if name else order.model
         if writer is order.model and name in (None, order.body.get("model"), writer.config.name):
-            edit, usage = strategy.continuation(previous, None if previous else older)
+            edit, usage = strategy.continuation(previous)
             dialect, body = asked.dialect, asked.dialect.aside(order.body, edit, cap)
         else:
-            chat, usage = strategy.transcript(older)
+            chat, usage = strategy.transcript(previous)
             dialect, body = CHAT, {"model": name, "messages": chat.messages, "max_tokens": cap, "temperature": 0}
             body |= {"cache_salt": order.body["cache_salt"]} if "cache_salt" in order.body else {}
         planner = writer.planner
@@ -147,8 +153,11 @@ class Summaries:
         load = planner.settings.plan_concurrency or planner.profile.full_load
         return request, Pricing(planner.profile.energy, load).of(usage._replace(concurrency=load))
 
-    def _known(self, place: Hashable) -> str | None:
-        return entry.text if (entry := self._entries.get(place)) else None
+    def _latest(self, order: Order, strategy: Summarize) -> Summary | None:
+        """The known summary that reaches furthest into what the cut drops."""
+        owner = _owner(order)
+        entries = (self._entries.get((owner, digest)) for digest in reversed(strategy.digests))
+        return next((entry.summary for entry in entries if entry and entry.summary), None)
 
     def _keep(self, place: Hashable, entry: _Entry) -> None:
         if replaced := self._entries.pop(place, None):
@@ -159,8 +168,8 @@ class Summaries:
             self._bytes -= self._entries.popitem(last=False)[1].size_bytes
 
 
-def _place(order: Order, digest: bytes) -> Hashable:
+def _owner(order: Order) -> Hashable:
     """Those who share a key can still set themselves apart, as they can in the engine's prefix cache."""
     key, body = order.request.key, order.body
     apart = [body.get(name) for name in ("model", "cache_salt", "previous_response_id")]
-    return key and key.id, order.model.name, hash(orjson.dumps(apart)), digest
+    return key and key.id, order.model.name, hashlib.sha256(orjson.dumps(apart)).digest()

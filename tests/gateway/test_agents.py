@@ -163,7 +163,7 @@ def test_an_odd_chat_is_made_to_fit_or_refused_clearly(counter, route, strategy,
         return
     if summarizer := plan.summarizer:
         assert summarizer.digests[-1] and summarizer.transcript(None)[1].input_tokens
-        assert "will replace them" in str(dialect.aside(body, summarizer.continuation(None, None)[0], 9))
+        assert "will replace them" in str(dialect.aside(body, summarizer.continuation(None)[0], 9))
         plan.changes = dialect.write(body, summarizer.with_summary(summarizer.cleaned(words(900, 0))).edit)
     assert counter.chat(*dialect.prompts(body | plan.changes)).tokens <= plan.input_tokens + plan.spare_tokens
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,7 +13,7 @@ from serving.config import validate
 from serving.ledger.budgets import Budget
 from serving.pipeline import summaries
 from sweetspot import InputError
-from tests.gateway.chats import ROUTES, TASK, agent, conversation
+from tests.gateway.chats import ROUTES, TASK, agent, conversation, exchange, words
 from tests.gateway.engine import answering, hanging, usage
 from tests.gateway.harness import until
 
@@ -68,6 +69,7 @@ def test_one_summary_serves_until_the_cut_moves_and_its_request_hits_the_cache(s
             quoted = main[field][main[field].index(TASK) + 1]
             assert quoted["role"] == "user" and f"<summary>\nNOTES{len(asked())}x\n</summary>" in quoted["content"]
             assert energy["summary"]["reused"] == (not aside) == (energy["summary"]["energy_joules"] == 0)
+            assert "summary_partial" not in energy["warnings"]
             reports.append(energy["summary"])
         sent.append(main)
     assert 2 < len(asked()) == len({report["request_id"] for report in reports}) < len(reports) / 2
@@ -107,13 +109,33 @@ def test_after_a_failure_the_request_goes_on_with_a_plain_cut(start, engine, tro
     until(lambda: gateway.get("/health").json["upstreams"].popitem()[1]["in_flight"] == 0)
 
 
-def test_what_an_earlier_summary_said_outlives_a_failure(start, engine):
-    gateway, steps = start(), iter(range(40))
+def test_an_earlier_summary_outlives_a_failure_and_the_gap_is_warned_of(start, engine):
+    gateway, steps, seen = start(), iter(range(40)), []
     for trouble, wanted in (({}, 1), ({"handler": answering({}, 500)}, 2), ({}, 3)):
         asked = writes(engine, **trouble)
         while len(asked()) < wanted:
-            gateway.post(CHAT, agent(next(steps)))
-    assert "NOTES1x" in asked()[2].body["messages"][-1]["content"]
+            warnings = gateway.post(CHAT, agent(next(steps))).energy["warnings"]
+        seen.append(([code for code in warnings if "summary" in code], re.findall(rb"NOTES\d", engine.seen[-1].data)))
+    assert seen == [
+        ([], [b"NOTES1"]),
+        (["summary_failed", "summary_partial"], [b"NOTES1"]),
+        (["summary_partial"], [b"NOTES3"]),
+    ]
+    assert b"NOTES1x" in asked()[2].data
+
+
+def test_a_long_chat_that_is_met_for_the_first_time_gets_a_partial_summary(start, engine):
+    writes(engine)
+    assert "summary_partial" in start().post(CHAT, agent(30)).energy["warnings"]
+
+
+def test_the_request_for_a_summary_is_never_cut(start, engine, counter):
+    asked, huge = writes(engine), exchange(ROUTES[0], 99, words(2700, 0))
+    full = counter.chat(agent(10, tokens=(300, 300))["messages"], {}).tokens
+    body = agent(10, tokens=(300, 300), then=huge)
+    energy = start(max_input_tokens=full + 20).post(CHAT, body).energy
+    assert energy["truncation"]["messages_dropped"] == 20 and "summary_partial" not in energy["warnings"]
+    assert asked()[0].body["messages"][:-1] == body["messages"][:-2]
 
 
 def test_under_a_limit_in_joules_every_request_keeps_to_it(start, engine):

@@ -70,6 +70,14 @@ def test_an_engine_with_no_reasoning_parser_refuses_once_and_no_client_notices(v
     assert [budget(seen.body) is None for seen in engine.seen] == [False, True, True]
 
 
+def test_an_error_that_only_echoes_the_budget_is_no_refusal_of_it(vllm, engine):
+    engine.handler = answering({"error": {"message": "Bad role in {'thinking_token_budget': 9}"}}, 400)
+    assert ask(vllm, ROUTES[0]).status == 400
+    engine.handler = engine.generate
+    ask(vllm, ROUTES[0])
+    assert budget(engine.seen[-1].body)
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("message", "empty"),

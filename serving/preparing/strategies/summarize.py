@@ -71,13 +71,15 @@ class Summarize(Turns):
         window = self.selection.window
         return self.counted(self.edit(self._order(window, text, len(self.chat.messages)), window))
 
-    def continuation(self, previous: str | None, older: str | None) -> tuple[Edit, Usage]:
-        """The prompt that the engine was last sent, as far as the cut, and then the request for a summary.
+    def follows_on(self, covered: int) -> bool:
+        """Whether the next summary misses nothing, if the previous one covered the messages before that index."""
+        earlier, messages = self.selection.earlier, self.chat.messages
+        return all(earlier.keeps(index, messages[index]["role"]) for index in range(covered, earlier.start))
 
-        `previous` is the summary that was in that prompt. Where it had none, `older` is the latest that is known.
-        """
+    def continuation(self, previous: str | None) -> tuple[Edit, Usage]:
+        """The engine's last prompt, with its `previous` summary, as far as the cut; then the request for a summary."""
         window, earlier, counter = self.selection.window, self.selection.earlier, self.counter
-        request = {"role": "user", "content": (f"{_QUOTE.format(older)}\n\n" if older else "") + self._request}
+        request = {"role": "user", "content": self._request}
         edit = self.edit([*self._order(earlier, previous, window.start), request], earlier)
         messages = edit.applied(self.chat.messages)
         tokens, cached = counter.chat(messages, self.chat.options).tokens, messages[:-1]

@@ -137,7 +137,7 @@ def main(output, name, sessions):
         model.tokenizer.save_pretrained(folder)
         engine = site.engine()
         engine.handler = model.handle
-        # So short a chat never repays a summary, and a CPU writes it slowly.
+        # So short a chat may not repay a summary, and a CPU writes it slowly.
         limited = {"max_input_tokens": LIMIT, "summary_repay_turns": 1e9, "summary_timeout_s": 280}
         settings = {s: {} if s == "uncut" else limited | {"strategy": s} for s in STRATEGIES}
         gateways = {s: site.gateway(engine, tokenizer=folder, truncation=settings[s]) for s in STRATEGIES}

@@ -259,6 +259,7 @@ def main() -> None:
     checks = {
         "every answer is in the ledger": not result["answered_and_not_in_the_ledger"],
         "no joule is shared out twice": result["shared_out_over_counters"] <= 1,
+        "no second is reported twice": result["seconds_accounted_for"] <= 1,
         "no budget is passed": max(result["most_of_the_keys_budget"], result["most_of_the_teams_budget"]) <= 1,
         "memory is flat": memory_mb[-1] <= MOST_GROWTH * memory_mb[len(memory_mb) // 3],
         "no gateway failed": not result["tracebacks"] and not any(result["exit_statuses"]),

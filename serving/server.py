@@ -1,6 +1,7 @@
 """Running the gateway: its port, its event loop and its shutdown."""
 
 import asyncio
+import ctypes
 import errno
 import gc
 import importlib
@@ -26,6 +27,7 @@ from sweetspot import InputError
 
 _BACKLOG = 4096
 _CROWDED_IDLE_S = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @contextmanager
@@ -82,6 +84,7 @@ async def _serve_with_sighup(config: GatewayConfig, listener: socket.socket, rea
 def run(config: GatewayConfig, listener: socket.socket, read: Reader) -> None:
     """Serve as the whole of this process. On SIGHUP, `read` gives the config anew."""
     _allow_many_sockets()
+    _give_back_large_blocks()
     gc.collect()
     gc.freeze()  # what has been imported lives for ever, and need not be scanned again
     gc.set_threshold(20_000)
@@ -152,3 +155,10 @@ def _allow_many_sockets() -> None:
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**20) if hard > 0 else 10_240), hard))
+
+
+def _give_back_large_blocks() -> None:
+    """Once glibc has freed a large block, it takes the next from its heap, which then stays tens of MB larger."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 2**22)

@@ -1,6 +1,7 @@
 """What a request puts before the model, whatever its dialect."""
 
 from collections.abc import Container
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 Json = dict[str, Any]
@@ -42,7 +43,15 @@ class Counted(NamedTuple):
     tokens: int
 
 
-Prompt = str | list[int] | Chat | Json | tuple["Prompt", ...]
+@dataclass(frozen=True, slots=True)
+class Shared:
+    """A part of many prompts, which each counter counts once."""
+
+    prompt: "Prompt"
+    counts: dict[object, Any] = field(default_factory=dict)
+
+
+Prompt = str | list[int] | Chat | Json | Shared | tuple["Prompt", ...]
 """A text, token ids, a chat, a mapping of fields whose use is unknown, or several of these in a row."""
 
 

@@ -159,3 +159,26 @@ def test_cached_tokens_that_the_engine_does_not_state_are_unknown(keyed, engine)
     assert "cached_unknown" in energy["warnings"]
     assert [row["cached_tokens"] for row in gateway.rows()] == [0, None]
     assert gateway.get(f"/v1/energy/requests/{energy['request_id']}", key).json["cached_tokens"] is None
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/embeddings", {"input": ["a"] * 500, "extra": [{"b": 1}] * 50}),
+        ("/completions", {"prompt": ["a"] * 500, "suffix": [{"b": 1}] * 50}),
+        ("/rerank", {"query": {"content": "a", "extra": [{"b": 1}] * 50}, "documents": ["a"] * 500}),
+        ("/score", {"queries": "a", "documents": ["a"] * 500, "text_1": [{"b": 1}] * 50}),
+    ],
+)
+@pytest.mark.parametrize("rough", [False, True])
+def test_a_part_of_every_prompt_is_counted_once_and_charged_to_each(planner, monkeypatch, path, body, rough):
+    real, calls = Counter._loose, []
+    monkeypatch.setattr(Counter, "_loose", lambda self, fields: calls.append(1) or real(self, fields))
+    assert planner.plan(DIALECTS[path], body, Limits(), rough=rough).input_tokens > 500 * 50
+    assert len(calls) < 10
+
+
+def test_a_small_request_cannot_repeat_its_tools_without_bound(planner):
+    body = {"messages": [HELLO] * 500, "tools": [{"name": "a", "description": LONG}]}
+    with pytest.raises(ApiError, match="fewer chats"):
+        planner.plan(DIALECTS["/chat/completions/batch"], body, Limits())

@@ -7,12 +7,13 @@ from typing import Any, TypeGuard
 
 from serving.api.dialects.fields import NOT_IN_THE_PROMPT
 from serving.api.events import EventStream, generated_texts, parse_json
-from serving.api.prompts import OTHER_FIELDS, Chat, Counted, Edit, Json, Prompt, holding_text
+from serving.api.prompts import OTHER_FIELDS, Chat, Counted, Edit, Json, Prompt, Shared, holding_text
 from serving.errors import ApiError, invalid
 from serving.policy.limits import UNBOUNDED
 from serving.policy.pricing import Pricing, Usage
 
-_MOST_CHOICES = 10_000
+_MOST_CHOICES, MOST_PROMPTS = 10_000, 100_000
+_MOST_REPEATED_CHARS = 2**20
 _VARIABLES = ("tools", "documents", "add_generation_prompt", "reasoning_effort")
 TEMPLATE_FIELDS = (*_VARIABLES, "functions", "chat_template_kwargs")
 
@@ -43,6 +44,8 @@ class Dialect(ABC):
     def prompts(self, body: Json, stored_tokens: int = 0) -> Chat | list[Prompt]:
         """What `read` gives, and with it every other field that an engine may add to a prompt."""
         prompts = self.read(body)
+        if len(prompts) > MOST_PROMPTS:
+            raise invalid(self.prompt_field, f"at most {MOST_PROMPTS:,} prompts")
         others = holding_text(body, self._known_fields)
         if stored_tokens:
             others["stored history"] = Counted(stored_tokens)
@@ -51,7 +54,8 @@ class Dialect(ABC):
         if isinstance(prompts, Chat):
             others |= prompts.options.get(OTHER_FIELDS, {})
             return Chat(prompts.messages, prompts.options | {OTHER_FIELDS: others})
-        return [(prompt, others) for prompt in prompts]
+        shared = Shared(others)
+        return [(prompt, shared) for prompt in prompts]
 
     @cached_property
     def _known_fields(self) -> frozenset[str]:
@@ -187,6 +191,14 @@ def chat_of(messages: Any, body: Json, name: str = "messages") -> Chat:
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):
             raise invalid(f"{name}[{index}]", "an object with a 'role'")
     return Chat(messages, template_options(body))
+
+
+def chats_of(chats: list[Any], body: Json, name: str) -> list[Prompt]:
+    """Each is rendered with the request's tools and variables, so a small request could be a great deal of work."""
+    repeated = {field: body[field] for field in TEMPLATE_FIELDS if field in body}
+    if len(chats) > MOST_PROMPTS or (len(chats) - 1) * len(str(repeated)) > _MOST_REPEATED_CHARS:
+        raise invalid(name, "fewer chats, since each repeats the request's tools and template variables")
+    return [chat_of(messages, body, f"{name}[{index}]") for index, messages in enumerate(chats)]
 
 
 def bare_prompts(prompt: Any, name: str) -> list[Prompt]:

@@ -1,6 +1,6 @@
 """vLLM's `/v1/chat/completions/batch`: several chats, answered together and never streamed."""
 
-from serving.api.dialects.base import TEMPLATE_FIELDS, Dialect, chat_of
+from serving.api.dialects.base import TEMPLATE_FIELDS, Dialect, chats_of
 from serving.api.prompts import Json, Prompt
 from serving.errors import invalid
 
@@ -13,7 +13,7 @@ class ChatBatch(Dialect):
         chats = body.get("messages")
         if not isinstance(chats, list) or not chats:
             raise invalid("messages", "a list of at least one chat")
-        return [chat_of(messages, body, f"messages[{index}]") for index, messages in enumerate(chats)]
+        return chats_of(chats, body, "messages")
 
     def recognises(self, body: Json) -> bool:
         chats = body.get("messages")

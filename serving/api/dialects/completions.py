@@ -2,7 +2,7 @@
 
 from serving.api.dialects.base import bare_prompts
 from serving.api.dialects.chat import Chunked
-from serving.api.prompts import Json, Prompt
+from serving.api.prompts import Json, Prompt, Shared
 
 
 class Completions(Chunked):
@@ -11,7 +11,10 @@ class Completions(Chunked):
 
     def read(self, body: Json) -> list[Prompt]:
         prompts = bare_prompts(body.get("prompt"), "prompt")
-        return [(prompt, {"suffix": body["suffix"]}) for prompt in prompts] if body.get("suffix") else prompts
+        if not body.get("suffix"):
+            return prompts
+        suffix = Shared({"suffix": body["suffix"]})
+        return [(prompt, suffix) for prompt in prompts]
 
     def thinking_bounded(self, body: Json, tokens: int, *, offer: bool) -> Json:
         """A bare prompt's text is not taken apart, so only its client knows whether it holds any thinking."""

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from serving.api.dialects.base import Dialect, bare_prompts, chat_of, is_count
+from serving.api.dialects.base import Dialect, bare_prompts, chat_of, chats_of, is_count
 from serving.api.events import parse_json
 from serving.api.prompts import Json, Prompt
 from serving.policy.pricing import Usage
@@ -58,5 +58,5 @@ def _prompts(body: Json, name: str) -> list[Prompt]:
     if isinstance(first, dict):
         return [chat_of(given, body, name)]
     if isinstance(given, list) and isinstance(first, list) and any(isinstance(each, dict) for each in first[:1]):
-        return [chat_of(messages, body, f"{name}[{index}]") for index, messages in enumerate(given)]
+        return chats_of(given, body, name)
     return bare_prompts(given, name)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from serving.api.dialects.embeddings import Pooling
-from serving.api.prompts import Chat, Json, Prompt, holding_text
+from serving.api.prompts import Chat, Json, Prompt, Shared, holding_text
 from serving.errors import invalid
 
 _SIDES = (("queries", "documents"), ("queries", "items"), ("data_1", "data_2"), ("text_1", "text_2"))
@@ -26,7 +26,8 @@ class Score(Pooling):
     def read(self, body: Json) -> list[Prompt]:
         sides = next((sides for sides in _SIDES if all(name in body for name in sides)), _SIDES[0])
         spare = holding_text({name: body[name] for name in self.read_fields if name in body}, sides)
-        return [(pair, spare) if spare else pair for pair in _pairs(body, *sides)]
+        shared = Shared(spare)
+        return [(pair, shared) if spare else pair for pair in _pairs(body, *sides)]
 
     def recognises(self, body: Json) -> bool:
         return any(first in body for first, _ in _SIDES)
@@ -36,6 +37,8 @@ def _pairs(body: Json, first: str, second: str) -> list[Prompt]:
     queries, documents = _side(body, first), _side(body, second)
     if len(queries) not in (1, len(documents)):
         raise invalid(first, f"one text, or as many as '{second}' has")
+    if len(queries) == 1 and not isinstance(queries[0], str):
+        queries = [Shared(queries[0])]
     return list(zip(queries * (len(documents) // len(queries)), documents, strict=True))
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, cast
 
 import orjson
 
-from serving.api.prompts import NAME_CHARS, OTHER_FIELDS, Chat, Counted, Json, Prompt, holding_text
+from serving.api.prompts import NAME_CHARS, OTHER_FIELDS, Chat, Counted, Json, Prompt, Shared, holding_text
 from serving.preparing.counting.template import ChatTemplate, to_json
 from serving.preparing.counting.tokenizer import Tokenizer
 
@@ -92,10 +92,17 @@ class Counter:
             return Count(tokens, () if self.exact else ("tokens_estimated",))
         if isinstance(prompt, Chat):
             return self.chat(*prompt)
+        if isinstance(prompt, Shared):
+            return self._shared(prompt)
         if isinstance(prompt, tuple):
             counts = [self.prompt(part) for part in cast("tuple[Prompt, ...]", prompt)]
             return Count(sum([n for n, _ in counts]), tuple(code for _, codes in counts for code in codes))
         return Count(len(prompt) if isinstance(prompt, list) else self._loose(prompt))
+
+    def _shared(self, part: Shared) -> Count:
+        if self not in part.counts:
+            part.counts[self] = self.prompt(part.prompt)
+        return cast("Count", part.counts[self])
 
     def chat(self, messages: list[Json], options: Json) -> Count:
         """The whole prompt. `options` are the template's variables, `tools` among them.

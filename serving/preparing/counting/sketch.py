@@ -1,6 +1,6 @@
 """A count that skips the tokenizer, for a request that is sure to fit and whose engine will count it anyway."""
 
-from serving.api.prompts import Chat, Json, Prompt
+from serving.api.prompts import Chat, Json, Prompt, Shared
 from serving.preparing.counting.counter import Count, Counter
 
 _BYTES_A_TOKEN = 4
@@ -32,6 +32,9 @@ class Sketch(Counter):
     def _loose(self, fields: Json) -> int:
         """These are not a plain sum of texts, so a guess at one could not be corrected."""
         return self._counter._loose(fields)
+
+    def _shared(self, part: Shared) -> Count:
+        return self._counter._shared(part)
 
     def within(self, prompts: Chat | list[Prompt], limit_tokens: float) -> list[Count]:
         """Rough counts if no prompt can be over the limit, and else exact ones. A chat is rendered only once."""

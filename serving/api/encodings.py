@@ -1,7 +1,5 @@
 """Compressed request bodies."""
 
-import gzip
-import io
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -15,8 +13,9 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-_OPENERS: dict[str, Any] = {"gzip": gzip.open, "x-gzip": gzip.open, "zstd": zstd.open}
-_PIECE_BYTES = 2**18
+_gzip = partial(zlib.decompressobj, 16 + zlib.MAX_WBITS)
+_OPENERS: dict[str, Any] = {"gzip": _gzip, "x-gzip": _gzip, "zstd": zstd.ZstdDecompressor}
+_PIECE_BYTES, _MOST_MEMBERS = 2**18, 1024
 
 
 def expander(header: bytes) -> Callable[[bytes], Iterator[bytes]] | None:
@@ -31,8 +30,23 @@ def expander(header: bytes) -> Callable[[bytes], Iterator[bytes]] | None:
 
 
 def _pieces(name: str, data: bytes) -> Iterator[bytes]:
-    try:
-        with _OPENERS[name](io.BytesIO(data)) as file:
-            yield from iter(partial(file.read, _PIECE_BYTES), b"")
-    except (OSError, EOFError, zlib.error, zstd.ZstdError):
-        raise ApiError(400, "invalid_encoding", f"The body is not valid {name}, or is cut short.") from None
+    """Not by `gzip.open`, which takes seconds over a body of empty members, padding or a long header."""
+    invalid = ApiError(400, "invalid_encoding", f"The body is not valid {name}, is cut short, or has too many parts.")
+    member, members = _OPENERS[name](), 1
+    for start in range(0, len(data), _PIECE_BYTES):
+        pending, full = data[start : start + _PIECE_BYTES], False
+        while pending or full:
+            if member.eof:
+                member, members = _OPENERS[name](), members + 1
+            try:
+                piece = member.decompress(pending, _PIECE_BYTES)
+            except (zlib.error, zstd.ZstdError):
+                raise invalid from None
+            if members > _MOST_MEMBERS:
+                raise invalid
+            if piece:
+                yield piece
+            pending = member.unused_data if member.eof else getattr(member, "unconsumed_tail", b"")
+            full = len(piece) == _PIECE_BYTES and not member.eof
+    if not member.eof:
+        raise invalid

@@ -2,11 +2,13 @@
 
 import gzip
 import json
+import random
 
 import pytest
 
-from serving.api.encodings import zstd
+from serving.api.encodings import expander, zstd
 from serving.config import validate
+from serving.errors import ApiError
 from sweetspot import InputError
 from tests.gateway.engine import answering, usage
 from tests.gateway.harness import HELLO
@@ -62,3 +64,13 @@ def test_an_origin_has_a_scheme_and_no_path():
     for origin in ("chat.example", "https://chat.example/app"):
         with pytest.raises(InputError, match="scheme, host"):
             validate({"cors_origins": [origin], "models": [{"upstreams": ["http://127.0.0.1:1"]}]}, "test")
+
+
+@each_encoding
+def test_any_body_expands_whole_but_not_one_of_countless_empty_parts(name, compress):
+    expand, chance = expander(name.encode()), random.Random(0)
+    for size in (1, 2**18 - 1, 2**18, 2**19, 2**19 + 1):
+        parts = [chance.randbytes(size), b" " * size, b""]
+        assert b"".join(expand(b"".join(map(compress, parts)))) == b"".join(parts)
+    with pytest.raises(ApiError, match="too many parts"):
+        list(expand(compress(b"") * 200_000 + compress(BODY)))

@@ -135,9 +135,7 @@ class Model:
         if worked or not self._proven:
             self._dialect, self._proven = dialect, worked
 
-    def trial(self) -> tuple[str, bytes] | None:
-        if len(self.replicas) < 2:
-            return None
+    def trial(self) -> tuple[str, bytes]:
         name = self.config.upstream_model or self.name
         return self._dialect.path, orjson.dumps({"model": name, **self._dialect.smallest})
 

@@ -13,8 +13,8 @@ from contextlib import suppress
 
 from serving.faults import Fault
 
-Trial = Callable[[], tuple[str, bytes] | None]
-"""Gives the path and body of a trial, or None if there is no other replica to prefer."""
+Trial = Callable[[], tuple[str, bytes]]
+"""Gives the path and body of a trial."""
 
 SILENCE_S = 10.0
 FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 1.0, 30.0
@@ -35,7 +35,7 @@ class Standing:
         """Since when a request has waited with nothing heard from the engine. Set it to None on hearing anything."""
         self._name, self._run, self._changed = name, run, changed
         self._fault = Fault(f"Upstream {name} answers requests again.")
-        self._trial: Trial = lambda: None
+        self._trial: Trial | None = None
         self._streak: dict[Hashable, int] = {}  # each key's failures since the last success
         self._shunned_until_s: dict[Hashable, float] = {}
         self._judging: asyncio.Task[None] | None = None
@@ -51,9 +51,10 @@ class Standing:
         """Whether this key's requests should go to another replica, if there is one."""
         return self._judging is not None or key in self._shunned_until_s
 
-    def asked(self, trial: Trial) -> None:
+    def asked(self, trial: Trial, *, alone: bool) -> None:
+        """Silence is often only a long answer, so it is not worth a trial of a replica that is `alone`."""
         self._trial = trial
-        if self.silent_since_s is None:
+        if self.silent_since_s is None and not alone:
             self.silent_since_s = time.monotonic()
 
     def succeeded(self) -> None:
@@ -65,13 +66,17 @@ class Standing:
 
     def failed(self, key: Hashable) -> None:
         self.failures += 1
-        self._streak[key] = self._streak.get(key, 0) + 1
-        if self._streak[key] >= _FAILURES_TO_SHUN and not self._judging:
-            # It passes its trials. Whoever is at fault, this key loses nothing by going elsewhere.
-            self._shunned_until_s[key] = time.monotonic() + _SHUN_S
-            self._changed()
+        self.missed(key)
         if sum(self._streak.values()) >= _FAILURES_TO_DOUBT:
             self._doubt()
+
+    def missed(self, key: Hashable) -> None:
+        """For a failure that a trial could not judge, such as a 404."""
+        self._streak[key] = self._streak.get(key, 0) + 1
+        if self._streak[key] >= _FAILURES_TO_SHUN and not self._judging:
+            # Whoever is at fault, this key loses nothing by going elsewhere.
+            self._shunned_until_s[key] = time.monotonic() + _SHUN_S
+            self._changed()
 
     def check(self) -> None:
         """Call it about twice a second."""
@@ -87,17 +92,17 @@ class Standing:
             self._judging.cancel()
 
     def _doubt(self) -> None:
-        if not self._judging and time.monotonic() - self._judged_s >= _BETWEEN_TRIALS_S and self._trial():
+        if not self._judging and time.monotonic() - self._judged_s >= _BETWEEN_TRIALS_S:
             self._judging = asyncio.create_task(self._judge())
             self._changed()
 
     async def _judge(self) -> None:
         if time.monotonic() - self._ejected_s > _FORGIVEN_S:
             self._backoff_s = FIRST_BACKOFF_S
-        while (trial := self._trial()) and (problem := await self._run(*trial)):
+        while self._trial and (problem := await self._run(*self._trial())):
             self.ejections += not self.problem
             self.problem = problem
-            self._fault.begin(f"Upstream {self._name} is left out while there is another: {problem}.")
+            self._fault.begin(f"Upstream {self._name} is left out, if its model has another, since {problem}.")
             self._has_room.clear()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._has_room.wait(), self._backoff_s)

@@ -42,8 +42,8 @@ def is_broken(status: int) -> bool:
 
 
 def is_failure(status: int) -> bool:
-    """Whether this answer may be the engine's fault."""
-    return status == 429 or is_broken(status)
+    """Whether this answer may be the engine's fault. The credentials that it refuses are the gateway's own."""
+    return status in (401, 403, 429) or is_broken(status)
 
 
 async def read_whole(response: aiohttp.ClientResponse, check: Callable[[int], None]) -> bytes:

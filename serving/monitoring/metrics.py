@@ -54,7 +54,7 @@ class Vitals:
         up = ((label, self.models.takes_requests(replica)) for label, replica in replicas)
         yield _gauge("upstream_up", "Whether the replica gets requests.", ["upstream"], up)
         for name, text in (
-            ("failures", "Requests that the engine failed with a 5xx or a 429, broke off or let time out."),
+            ("failures", "Requests that the engine failed with 5xx, 401, 403 or 429, broke off or let time out."),
             ("ejections", "Times that it was left out for failing on requests."),
         ):
             counts = ((label, getattr(replica.standing, name)) for label, replica in replicas)

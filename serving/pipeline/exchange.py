@@ -110,7 +110,7 @@ class Exchange:
         path = self._dialect.path + "?" * bool(order.request.query) + order.request.query
         headers = order.request.headers | dict([JSON_TYPE])
         self._replica = replica
-        replica.standing.asked(self._model.trial)
+        replica.standing.asked(self._model.trial, alone=len(self._model.replicas) == 1)
         pace = Pace(order.pace_ms, self._silent_tokens()) if replica.paces else None
         self._ticket.dispatched(self._accounting.metering.accounts[replica.name], pace.ms if pace else 0.0)
         thinking = self._thinking_fields(offer=may_bound(replica) and not self._budget_refused)
@@ -152,6 +152,8 @@ class Exchange:
                 self._judge(worked=False)
             elif self._replica:
                 self._replica.standing.silent_since_s = None
+                if response.status == 404:  # it may lack a model or a route that the others have
+                    self._replica.standing.missed(self._ticket.key and self._ticket.key.id)
             self.close()
             await self._ticket.written()
         elif response.content_type == "application/octet-stream" and not self._plan.pricing.choices:

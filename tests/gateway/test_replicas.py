@@ -25,7 +25,7 @@ def failures(gateway, clients, requests=150, **fields):
         return sum(b'"error"' in reply.data for reply in replies)
 
 
-@pytest.mark.parametrize(("status", "clients"), [(500, 1), (503, 8), (429, 16)])
+@pytest.mark.parametrize(("status", "clients"), [(500, 1), (503, 8), (429, 16), (401, 4)])
 def test_a_replica_that_fails_at_once_is_left_out_until_it_works(site, engines, caplog, status, clients):
     gateway = site.gateway(*engines)
     for engine in engines:
@@ -76,21 +76,25 @@ def test_one_clients_bad_requests_put_no_replica_out(site, engines, ledger, new_
     assert all(healthy(gateway)) and "left out" not in caplog.text
 
 
-def test_a_key_that_fails_on_one_replica_alone_is_sent_elsewhere(site, engines):
+@pytest.mark.parametrize("status", [500, 404])
+def test_a_key_that_fails_on_one_replica_alone_is_sent_elsewhere(site, engines, status):
     async def fails_on_long_answers(request):
         trial = (await request.json()).get("max_tokens") == 1
-        return await (engines[0].generate if trial else answering({"error": {}}, 500))(request)
+        return await (engines[0].generate if trial else answering({"error": {}}, status))(request)
 
     gateway, engines[0].handler = site.gateway(*engines), fails_on_long_answers
     assert failures(gateway, 1, 50) == 4
 
 
-def test_the_last_replica_is_not_left_out(site, engines):
-    gateway = site.gateway(*engines[:2])
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_last_replica_is_not_left_out_but_is_reported(site, engines, caplog, count):
+    gateway = site.gateway(*engines[:count])
     for engine in engines:
         engine.handler = answering({"error": {}}, 500)
     assert {gateway.chat().status for _ in range(20)} == {500}
-    assert (gateway.get("/health").status, healthy(gateway)) == (200, [True, True])
+    until(lambda: caplog.text.count("answers requests with 500") == count)
+    health = gateway.get("/health")
+    assert (health.status, health.json["status"], healthy(gateway)) == (200, "degraded", [True] * count)
     for engine in engines:
         engine.handler = engine.generate
     assert gateway.chat().status == 200

@@ -48,7 +48,11 @@ class Keyring:
         raise bad_key(given)
 
     async def named(self, name: str, team: str | None, max_keys: int) -> Key:
-        """The key of a caller for whom a trusted gateway vouches. It is made when the name is first seen."""
+        """The key of a caller for whom a trusted gateway vouches. It is made when the name is first seen.
+
+        A key never changes its team, so a caller has one for each team, named TEAM/NAME.
+        """
+        name = name if team is None else f"{team}/{name}"
         if time.monotonic() > self._fresh_until_s:
             await self._freshen()
         if name not in self._named:
@@ -62,7 +66,7 @@ class Keyring:
                         await self._refresh()
                     if name not in self._named:
                         raise ledger_unavailable("a new caller cannot be recorded")
-        if (key := self._named.get(name)) is None or key.revoked:
+        if (key := self._named.get(name)) is None or key.revoked or not _is_of(key, team):
             message = f"The caller {name[:100]!a} has no valid key here. Ask the operator for one."
             raise ApiError(403, "unknown_caller", message, kind="permission_error")
         return replace(key, admin=False) if key.admin else key  # a user may happen to have an operator's name
@@ -97,3 +101,8 @@ class Keyring:
             except Exception:  # the writer reports the outage
                 self._failing = True
             self._fresh_until_s = asked_s + KEY_CACHE_S
+
+
+def _is_of(key: Key, team: str | None) -> bool:
+    """A slash in a name must not reach another team's key."""
+    return key.team == team or (team is None and not key.name.startswith(f"{key.team}/"))

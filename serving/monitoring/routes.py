@@ -12,6 +12,7 @@ from prometheus_client import generate_latest
 
 from serving.accounting.facade import Accounting
 from serving.accounting.refusals import admin_only, metrics_only
+from serving.api.dialects import MESSAGES
 from serving.errors import ApiError
 from serving.ledger.records import TIMELINE_KEPT_S, Key
 from serving.monitoring import pages
@@ -30,7 +31,8 @@ def build_router(accounting: Accounting, health: Callable[[], dict[str, Any]], v
 
     def add(path: str, handler: Handler) -> None:
         async def guarded(request: Request) -> Response:
-            key = await accounting.authenticate(request.headers.get("authorization"))
+            headers, address = dict(request.scope["headers"]), request.client.host if request.client else "::"
+            key = await accounting.identify(MESSAGES.authorizations(headers), headers, address)
             if key and key.metrics_only and path != "/metrics":
                 raise metrics_only()
             try:

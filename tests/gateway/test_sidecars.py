@@ -28,7 +28,7 @@ def test_sidecars_share_their_callers_and_those_callers_budgets(sidecar, ledger,
     sidecars, ada = [sidecar(secret=SECRET) for _ in range(2)], PROOF | {"x-user": "ada", "x-team": "search"}
     with ThreadPoolExecutor(8) as pool:
         assert {reply.status for reply in pool.map(lambda each: each.chat(headers=ada), sidecars * 4)} == {200}
-    assert [(row["key"], row["team"]) for row in rows(ledger)] == [("ada", "search")] * 8
+    assert [(row["key"], row["team"]) for row in rows(ledger)] == [("search/ada", "search")] * 8
     assert "authorization" not in engine.seen[0].headers
     with opened(ledger) as database:
         change_team(database, "search", budget_joules=1.0)
@@ -37,7 +37,7 @@ def test_sidecars_share_their_callers_and_those_callers_budgets(sidecar, ledger,
                 each.chat(headers=ada | {"x-user": "bo", "x-team": "search"}).status == 429 for each in sidecars
             )
         )
-        revoke_key(database, "ada")
+        revoke_key(database, "search/ada")
     until(lambda: sidecars[0].chat(headers=ada).error["code"] == "unknown_caller")
 
 
@@ -73,3 +73,14 @@ def test_trust_must_be_stated(sidecar, trust):
     with pytest.raises(InputError, match="identity") as error:
         sidecar(**trust)
     assert "hunter2" not in str(error.value)
+
+
+def test_each_request_is_charged_to_the_team_that_it_names(sidecar, ledger):
+    gateway = sidecar(secret=SECRET, default="unnamed")
+    callers = [{"x-team": "a"}, {"x-team": "b"}, {}, {"x-user": "ada"}, {"x-user": "ada", "x-team": "a"}]
+    answers = [gateway.chat(headers=PROOF | each).energy for each in callers]
+    expected = [("a/unnamed", "a"), ("b/unnamed", "b"), ("unnamed", None), ("ada", None), ("a/ada", "a")]
+    assert [(row["key"], row["team"]) for row in rows(ledger)] == expected
+    assert gateway.chat(headers=PROOF | {"x-user": "a/ada"}).status == 403
+    path = f"/v1/energy/requests/{answers[-1]['request_id']}"
+    assert [gateway.get(path, {"x-api-key": SECRET} | each).status for each in callers[-2:]] == [404, 200]

@@ -15,7 +15,7 @@ services:
       SWEETSPOT_LEDGER: postgresql://sweetspot:${POSTGRES_PASSWORD:?set it to letters and digits}@postgres/sweetspot
       PROFILE: ${PROFILE:-llama-3.1-8b@h100-vllm}
       HF_TOKEN: ${HF_TOKEN:-}
-    volumes: ["./gateway.yaml:/etc/sweetspot/gateway.yaml:ro"]
+    volumes: ["./config:/etc/sweetspot:ro"]  # a folder, so that a file which an editor replaces is seen
     deploy: *gpu  # only to read its energy counter
     depends_on:
       postgres: {condition: service_healthy}

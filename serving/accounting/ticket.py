@@ -82,7 +82,7 @@ class Ticket:
         usage = _plausible(usage, concurrency) if usage and account else None
         if usage and account:
             joules, charge = self._price(account, usage, extra_share, engine_s if outcome == "ok" else None)
-            self.correction = charge / joules if joules else 1.0
+            self.correction = charge / joules if joules and account.source.meter else 1.0
             if self._flight is not None:
                 self._flight.extra_joules *= extra_share
             account.source.spread(charge, now_s - engine_s, now_s)

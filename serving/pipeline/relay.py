@@ -28,6 +28,7 @@ _ADMINISTERING = re.compile(
 )
 # Engines show these to anyone, and the gateway does not know whose each is.
 _SHARED_STORES = re.compile(r"/(files|uploads|batches|messages/batches|conversations|vector_stores)(/|$)|/responses$")
+_SHARED_TO_READ = re.compile(r"/(chat/completions|videos|containers)(/|$)")
 
 
 async def relay(pipeline: Pipeline, request: Request, caller: Caller) -> None:
@@ -81,7 +82,7 @@ async def _admit(pipeline: Pipeline, request: Request) -> Stored | None:
     if key is not None and not key.admin:
         if method not in (*_READING, "POST") or (_ADMINISTERING.search(path) and not path.startswith("/models/")):
             raise admin_only("use a route that administers an engine")
-        if _SHARED_STORES.match(path):
+        if _SHARED_STORES.match(path) or (method == "GET" and _SHARED_TO_READ.match(path)):
             raise admin_only("use a route whose contents all keys would share")
         if method == "POST" and first.lower() == "models":
             raise admin_only("change an engine's models")

@@ -82,6 +82,10 @@ _TRUNCATION = (*_LIMITS, "plan_concurrency", "strategy", "keep_first", "shadow")
 @click.option("--meter", multiple=True, metavar="SPEC", help="Such as nvml; one for each --upstream, in their order.")
 def command(**flags: Any) -> None:
     """Run the OpenAI-compatible gateway. Every answer says what it cost in joules."""
+    if sys.platform != "win32":  # before the slow imports
+        signal.signal(
+            signal.SIGHUP, lambda *_: logging.getLogger("sweetspot").warning("SIGHUP is ignored while starting.")
+        )
     from serving.logs import log_to_stderr
     from serving.server import claim_port, run
 
@@ -90,8 +94,6 @@ def command(**flags: Any) -> None:
     log_to_stderr(config.log_format)
     # While starting; the server has handlers of its own.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    if sys.platform != "win32":
-        signal.signal(signal.SIGHUP, lambda *_: logging.warning("SIGHUP is ignored until the engine has started."))
     with suppress(KeyboardInterrupt), claim_port(config.host, config.port) as listener, ExitStack() as stack:
         with_engine: Describe = lambda config: config  # noqa: E731
         if "launch" in flags:

@@ -43,6 +43,8 @@ def set_(name: str, ledger: str, as_json: bool, **options: Any) -> None:
         )
     caps = f" {CAPS_ANSWERS}" * (columns.get("budget_joules") is not None)
     message = f"The team {name!r} has {count} key{'s' * (count != 1)}. Its budget is {budget_text(row)}.{caps}"
+    if not count:
+        click.echo(f"Warning: no valid key is in the team {name!r}. `sweetspot teams list` shows the names.", err=True)
     finish(message, as_json, name, keys=count)
 
 

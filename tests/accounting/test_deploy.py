@@ -58,7 +58,7 @@ def test_the_gateways_configs_load_with_the_variables_that_their_containers_set(
     *_, pods = yaml.safe_load_all((DEPLOY / "kubernetes/sidecar.yaml").read_text())
     (sidecar,) = pods["spec"]["template"]["spec"]["containers"]
     of_the_pod = [each["name"] for each in sidecar["env"]] + re.findall(r"(\w+)=`", sidecar["args"][0])
-    for path, names in (("gateway.yaml", compose), ("kubernetes/gateway.yaml", of_the_pod)):
+    for path, names in (("config/gateway.yaml", compose), ("kubernetes/gateway.yaml", of_the_pod)):
         with monkeypatch.context() as patch:
             for name in names:
                 patch.setenv(name, "sixteen-characters")

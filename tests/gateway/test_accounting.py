@@ -111,3 +111,10 @@ def test_a_budget_does_not_lengthen_a_completion_that_vllm_would_end_early(keyed
     gateway.post("/v1/completions", {"prompt": "Hi"}, key)
     gateway.post("/v1/completions", {"prompt": "Hi", "max_completion_tokens": 1}, key)
     assert [seen.body["max_tokens"] for seen in engine.seen] == [16, 1]
+
+
+def test_a_stall_breaks_no_reservation_and_is_no_correction(keyed, engine):
+    gateway, key = keyed({"profile": "llama-3.1-8b@h100-vllm"}, budget=Budget(1e6))
+    engine.delay_s, engine.prompt_tokens = 0.5, 10
+    energy = gateway.chat(headers=key, max_tokens=8).energy
+    assert energy["energy_joules"] == pytest.approx(gateway.rows()[0]["reserved_joules"]) and "correction" not in energy

@@ -95,3 +95,8 @@ def test_routes_that_administer_an_engine_or_share_its_files_need_an_admin_key(k
     assert not engine.seen
     assert {gateway.request(method, f"/v1/{path}", {}, admin).status for method, path in routes} == {200}
     assert gateway.post("/v1/chat/completions/render", {"messages": HELLO}, plain).status == 200
+
+
+def test_stored_chats_and_videos_cannot_be_read_by_any_key(keyed):
+    gateway, key = keyed()
+    assert {gateway.get(path, key).status for path in ("/v1/chat/completions/c1", "/v1/videos")} == {403}

@@ -3,7 +3,7 @@
 import gc
 import http.client
 import json
-import select
+import multiprocessing.connection
 import socket
 import tracemalloc
 from contextlib import ExitStack, suppress
@@ -80,7 +80,7 @@ def test_one_keys_unfinished_bodies_give_way_to_other_keys(keyed, new_key, conne
     unfinished = HEAD + b"authorization: %s\r\ncontent-length: 2000\r\n\r\n%s" % (secret, b" " * 1000)
     for _ in range(3):
         clients = [connect(gateway, unfinished) for _ in range(9)]
-        assert select.select(clients, [], [], 20)[0][0].recv(12) == b"HTTP/1.1 429"
+        assert multiprocessing.connection.wait(clients, 20)[0].recv(12) == b"HTTP/1.1 429"
         assert gateway.chat(headers=key).status == 200
 
 

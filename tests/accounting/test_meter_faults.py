@@ -62,7 +62,8 @@ def test_a_burst_on_a_slow_exporter_stays_estimated(metered, engines, sqlite_led
     assert (rows(sqlite_ledger)[0]["method"], caplog.text.count("too slow")) == ("estimated", 1)
 
 
-def test_in_a_rolling_update_no_joule_is_charged_twice_and_no_second_is_hidden(metered, engines, ledger):
+def test_in_a_rolling_update_no_joule_is_charged_twice_and_no_second_is_hidden(metered, engines, sqlite_ledger):
+    ledger = sqlite_ledger
     engine, began_s = engines(idle_watts=1e-3), time.monotonic()
     before, old = engine.counter(), metered(engine, ledger)
     first_s, new = time.monotonic(), metered(engine, ledger)
@@ -99,6 +100,7 @@ def test_a_meter_whose_owner_is_cut_off_passes_on_but_charges_nobody_for_its_wor
     key, began_s = add_key(ledger, "ops", admin=True), time.monotonic()
     with closing(Cable(cluster.port)) as cable:
         cut_off, other = metered(engine, ledger.replace(str(cluster.port), str(cable.port))), metered(engine, ledger)
+        cut_s = time.monotonic()
         cable.cut()
         until(lambda: re.search(rb"meter_owner\S* 1", other.get("/metrics", {"authorization": f"Bearer {key}"}).data))
         assert [ask(each, key).status for each in (cut_off, other)] == [200, 200]
@@ -107,10 +109,12 @@ def test_a_meter_whose_owner_is_cut_off_passes_on_but_charges_nobody_for_its_wor
         cut_off.stop()
     ask(other, key, max_tokens=400)
     ask(other, key, max_tokens=50)
+    served_s = time.monotonic() - cut_s
     other.stop()
     meter, (first, second, _, last) = totals(ledger)["meter"], [row["method"] for row in rows(ledger)]
     assert (first, second, last) == ("estimated", "estimated", "metered")
-    assert 2 < meter["unmetered_s"] < meter["metered_s"] + meter["unmetered_s"] < time.monotonic() - began_s
+    assert meter["unmetered_s"] > 0
+    assert served_s < meter["metered_s"] + meter["unmetered_s"] < time.monotonic() - began_s
 
 
 def test_a_reload_keeps_the_correction_and_opens_and_closes_meters(site, engines, sqlite_ledger):

@@ -14,17 +14,24 @@ _SETTLED_LOOKS = 10  # a cell that has rested this long shows the background
 _APART_S = 5.0  # two picks closer than this probably show one event
 _SPAN_SHARE = 0.25  # of the frames, kept for covering the span however much changes
 _MOST_CANDIDATES, _BATCH = 1024, 128
+_LEVELS = 4  # of each of red, green and blue, which together make a colour
+_FIRST_PLACES = np.arange(CELLS * CELLS).reshape(CELLS, CELLS) * _LEVELS**3
 
 
 class Changes:
-    """Each cell has one unit of interest, shared among its changes, so a rare event outranks a busy doorway."""
+    """A cell's change is worth 1 / n², where n counts its changes to that colour.
+
+    So all the comings and goings of a busy doorway are worth less than one rare event, even in the doorway itself.
+    """
 
     def __init__(self) -> None:
         self._looks, self._clock = 0, Clock()
         self._steps = np.zeros((_BATCH, CELLS, CELLS), np.float32)
-        self._changed_at, self._counts = np.zeros((2, CELLS, CELLS), np.int32)
+        self._changed_at = np.zeros((CELLS, CELLS), np.int32)
+        self._counts = np.zeros(CELLS * CELLS * _LEVELS**3, np.int32)
         self._reference, self._background, self._previous = np.zeros((3, 3, CELLS, CELLS), np.float32)
-        self._candidates: list[tuple[float, NDArray[np.int8]]] = []  # a time, and what was new then
+        # A time, what was new then, and each cell's place in the counts.
+        self._candidates: list[tuple[float, NDArray[np.int8], NDArray[np.uint16]]] = []
 
     def look(self, time_s: float, thumbnail: Frame) -> None:
         """Takes (CELLS, CELLS, 3) RGB."""
@@ -68,8 +75,9 @@ class Changes:
         news = changed & (np.abs(now - self._background).max(0) >= _THRESHOLD)  # an event's end shows nothing
         if not news.any():
             return
-        self._counts += news
-        self._candidates.append((time_s, (difference * news * 127).astype(np.int8)))
+        places = _FIRST_PLACES + np.ravel_multi_index(tuple((now * _LEVELS).astype(int)), (_LEVELS,) * 3, mode="clip")
+        self._counts[places[news]] += 1
+        self._candidates.append((time_s, (difference * news * 127).astype(np.int8), places.astype(np.uint16)))
         if len(self._candidates) >= _MOST_CANDIDATES:
             gains = self._interest().sum(1)
             best = np.sort(np.argsort(-gains, kind="stable")[: _MOST_CANDIDATES // 2])
@@ -78,9 +86,9 @@ class Changes:
     def _interest(self) -> NDArray[np.float32]:
         """(candidates, cells)"""
         zone, parts = self._clock.zone(), []
-        worth = (~self._clock.restless | zone) / np.maximum(self._counts, 1) / WHOLLY_NEW
         for start in range(0, len(self._candidates), _BATCH):
-            differences = [each for _, each in self._candidates[start : start + _BATCH]]
+            _, differences, places = zip(*self._candidates[start : start + _BATCH], strict=True)
+            worth = 1 / WHOLLY_NEW / np.maximum(self._counts[np.array(places)], 1.0) ** 2
             level = strength(np.divide(differences, 127, dtype=np.float32), zone)
             parts.append((level >= _THRESHOLD - 1 / 127) * np.minimum(level, WHOLLY_NEW) * worth.astype(np.float32))
         return np.concatenate(parts, dtype=np.float32).reshape(len(self._candidates), -1)
@@ -88,7 +96,7 @@ class Changes:
     def _events(self, most: int) -> list[float]:
         if not self._candidates:
             return []
-        interest, times_s = self._interest(), np.array([time_s for time_s, _ in self._candidates])
+        interest, times_s = self._interest(), np.array([time_s for time_s, *_ in self._candidates])
         shown, distance_s = np.zeros(CELLS * CELLS, np.float32), np.full(len(times_s), np.inf)
         picks: list[float] = []
         while len(picks) < most:

@@ -60,10 +60,11 @@ def test_noise_light_and_a_clock_draw_no_samples():
     assert scanned(times_s, clips.watched(times_s), 8) == pytest.approx(np.arange(40, 640, 80))
 
 
-def test_a_rare_event_outranks_a_busy_doorway():
+@pytest.mark.parametrize("left", [125, 5], ids=["beside", "within"])
+def test_a_rare_event_outranks_a_busy_doorway(left):
     def scene(time_s):
         frame = clips.texture(3) // 2
-        frame[20:100, 125:155] = 255 if time_s % 15 < 3 else 0
+        frame[20:100, left:155] = 255 if time_s % 15 < 3 else 0
         return frame
 
     times_s, events_s = np.arange(0, 600, 0.5), (50.0, 420.0)

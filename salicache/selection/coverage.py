@@ -105,9 +105,9 @@ def _rarity(cosines: Tensor, frames: int) -> Tensor:
     """1 for most tokens, and more for those unlike anything in the window's other frames: a brief event's."""
     best = cosines.unflatten(2, (frames, -1)).amax(-1)  # (windows, n, frames)
     best.unflatten(1, (frames, -1)).diagonal(dim1=1, dim2=3).fill_(-1)
-    distance = 1 - best.amax(-1).float()
+    distance: Tensor = 1 - best.amax(-1).float()
     relative = distance / (distance.mean(1, keepdim=True) + _NOISE)
-    return 1 + _RARITY_GAIN * (relative.clamp_(_RARE, _RAREST) - _RARE)
+    return (relative.clamp_(_RARE, _RAREST) - _RARE) * _RARITY_GAIN + 1
 
 
 def _whole(scores: Tensor) -> Tensor:

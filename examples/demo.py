@@ -1,6 +1,7 @@
 """The same traffic through a real gateway, at full speed and then paced, and what `sweetspot savings` makes of it."""
 
 import asyncio
+import json
 import random
 import re
 import shlex
@@ -8,6 +9,7 @@ import statistics
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import aiohttp
 import click
@@ -75,7 +77,9 @@ async def demo(folder: str, seconds: float) -> None:
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
     steps, url = asyncio.create_task(engine.run()), f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
-    options = ("--upstream", url, "--meter", f"trtllm:{url}", "--profile", PROFILE)
+    model = {"upstreams": [{"url": url, "meter": f"trtllm:{url}"}], "profile": PROFILE, "profile_matches": True}
+    await asyncio.to_thread(Path(folder, "gateway.json").write_text, json.dumps({"models": [model]}))
+    options = ("--config", "gateway.json")
 
     click.echo("The gateway here is real. The engine and its GPU are simulated: Llama-3.1-8B on an H200.")
     click.secho(f"\n[1/3] {seconds:g} s of chats at full speed", bold=True)

@@ -181,7 +181,7 @@ class Gateway:
         for name, model in new.models.items():
             model.attach()
             if model.known and (name not in old.models or _setup(old.models[name]) != _setup(model)):
-                self.accounting.describe(model.name, model.replicas, model.profile, model.config.scheduling)
+                self.accounting.describe(model.name, model.replicas, model.profile, model.config)
         await self.accounting.serve(new.served)
 
     async def _clear_away(self) -> None:
@@ -236,7 +236,7 @@ class Gateway:
 
 
 def _setup(model: Model) -> tuple[object, ...]:
-    return model.known, model.name, list(model.replicas), model.profile, model.config.scheduling
+    return model.known, model.name, list(model.replicas), model.profile, model.config
 
 
 async def _close(done: list[Generation], living: list[Generation]) -> None:

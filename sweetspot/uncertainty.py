@@ -12,6 +12,7 @@ WARNINGS = {
     "cached_out_of_range": "The profile was not measured with this many cached tokens.",
     "step_term_derived": "Below full load this profile uses a step term derived from its weight size, not measured.",
     "term_unidentified": "The runs behind this profile could not tell some of its terms apart.",
+    "speed_assumed": "The profile was learned from paced traffic alone, so its times are those of its starting point.",
     "not_measured": "No meter saw this model on this GPU: the profile is derived from FLOPs and bytes.",
     "gpu_not_measured": "No measurement backs this GPU: its energy is scaled from its data sheet.",
     "architecture_not_measured": "No measurement backs this architecture, data type or parallelism.",

@@ -89,6 +89,7 @@ class Proof:
         self._keep("paced saturated", await load.clients(clients, _SATURATED_PACE_MS, engine_url=gateway.engine_url))
 
     async def _one_engine(self, load, _):
+        await load.periodic(1)  # a mixture compiles a kernel for each new size of prompt
         for pace_ms in (0, 25):
             self._keep(f"{pace_ms} ms 1/s", await load.periodic(1, pace_ms))
 

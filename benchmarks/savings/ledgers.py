@@ -40,10 +40,12 @@ def row_of(call):
     )
 
 
-def write(path, calls, profile, span_s, idle_joules, replicas=1, windows=(), **scheduling):
+def write(path, calls, profile, span_s, idle_joules, replicas=1, windows=(), vouched=True, **scheduling):
     """With `idle_joules` of None there is no meter."""
     names, rows = tuple(f"u{index}" for index in range(replicas)), [row_of(call) for call in calls]
-    batch = Batch(rows=rows, setups={("m", START - 1): Setup("m", names, profile, scheduling).fields()})
+    batch = Batch(
+        rows=rows, setups={("m", START - 1): Setup("m", names, profile, scheduling, vouched=vouched).fields()}
+    )
     for place, (replica, window) in enumerate(windows):
         batch.windows[names[replica], place] = "m", json.dumps(asdict(window))
     if idle_joules is not None:

@@ -66,7 +66,7 @@ def simulated(name, folder, taught, span_s=300, seed=0):
     )
     settings = {"target_token_ms": 20} if replicas > 1 else {}
     path, profile = Path(folder) / f"{name}-{taught}-{seed}.db", _taught() if taught else PROFILE
-    return true_joules, saved(write(path, changed, profile, span_s, idle_joules, replicas, windows, **settings))
+    return true_joules, saved(write(path, changed, profile, span_s, idle_joules, replicas, windows, taught, **settings))
 
 
 @cache

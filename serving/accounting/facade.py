@@ -14,7 +14,7 @@ from serving.accounting.rates import Rates
 from serving.accounting.refusals import ledger_unavailable, over_budget
 from serving.accounting.tally import Tally
 from serving.accounting.ticket import MAX_TOKENS, Ticket
-from serving.config import AccountingSettings, SchedulingSettings
+from serving.config import AccountingSettings, ModelConfig
 from serving.errors import ApiError, log
 from serving.faults import Fault
 from serving.ledger.budgets import Claim, Denial
@@ -159,12 +159,13 @@ class Accounting:
         ticket.started_at = decision.admitted_at
         return ticket
 
-    def describe(self, model: str, upstreams: Iterable[str], profile: Profile, scheduling: SchedulingSettings) -> None:
+    def describe(self, model: str, upstreams: Iterable[str], profile: Profile, config: ModelConfig) -> None:
         """Record how a model is served from now on. Call it after `start`."""
         if self.writer:
             from serving.ledger.setups import Setup
 
-            setup = Setup(model, tuple(upstreams), profile, scheduling.model_dump())
+            settings = config.scheduling.model_dump(), config.pace_ms, bool(config.profile_matches)
+            setup = Setup(model, tuple(upstreams), profile, *settings)
             self.writer.pending().setups[model, time.time()] = setup.fields()
 
     def refused(self, key: Key | None, refusal: ApiError, *, shadow: bool = False) -> None:

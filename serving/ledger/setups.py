@@ -16,17 +16,20 @@ class Setup(NamedTuple):
     profile: Profile
     scheduling: dict[str, Any]
     """The fields of the model's `scheduling` setting."""
+    pace_ms: float = 0.0
+    vouched: bool = False
+    """Whether the launcher or the operator has said that the profile is of this very model and GPU."""
 
     def fields(self) -> str:
         profile = json.loads(profile_text(self.profile))
-        return json.dumps({"upstreams": self.upstreams, "profile": profile, "scheduling": self.scheduling})
+        return json.dumps(self._asdict() | {"profile": profile})
 
 
 def read_setups(connection: Connection) -> list[tuple[float, Setup]]:
     """Each with the time from which it held, oldest first."""
     found = []
-    for model, since, text in connection.execute(select(setups).order_by(setups.c.since)):
+    for _, since, text in connection.execute(select(setups).order_by(setups.c.since)):
         fields = json.loads(text)
         profile = profile_of_fields(fields["profile"])
-        found.append((since, Setup(model, tuple(fields["upstreams"]), profile, fields["scheduling"])))
+        found.append((since, Setup(**fields | {"upstreams": tuple(fields["upstreams"]), "profile": profile})))
     return found

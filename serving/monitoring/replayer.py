@@ -52,4 +52,4 @@ async def _run(ledger: str, period: tuple[str, ...]) -> dict[str, Any]:
         log.warning("`sweetspot savings` failed: %s", lines[-1:])
         raise ApiError(503, "savings_unavailable", "The savings could not be worked out. The gateway's log says why.")
     notes = [line.removeprefix("Warning: ") for line in lines if line.startswith("Warning: ")]
-    return {**orjson.loads(output), "notes": notes}
+    return {**orjson.loads(output), "notes": notes, "at": time.time()}

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from sqlalchemy import Connection
 from serving.config import SchedulingSettings
 from serving.ledger.lessons import windows_of
 from serving.ledger.scope import BOUNDARY, Scope
-from serving.savings.matching import Matched, match
+from serving.savings.matching import Matched, match, shows_speed
 from serving.savings.replays import FEATURES, Scene, divide
 from serving.savings.suggestions import Search, Traffic, suggest
 from serving.savings.traffic import Stint, read_stints
@@ -28,14 +28,15 @@ WARNINGS = {
     "idle_unknown": "Some replicas have no meter and no idle power in their profile, so their idle energy is left out.",
     "profile_mismatch": "Some requests were priced with the profile of another model or engine, and no meter.",
     "profile_unverified": "Some requests were priced with a profile that could not be checked, and no meter.",
-    "speed_assumed": "Every request was paced, so the engine's full speed is taken from a profile that was not "
-    "measured on it. Leave a few requests unpaced, or run `sweetspot measure`, to narrow the range.",
+    "speed_assumed": "Hardly any answer ran unpaced, so the engine's full speed is taken from a profile that may not "
+    "describe it. Leave a few requests unpaced to narrow the range.",
     "truncation_cost_more": "Truncation cost more than it saved. Each move of a cut loses the prefix cache, and a "
     "summary has its own cost; these chats ended before that was repaid. Raise the limit.",
     "search_cut_short": "The time ran out before every setting was tried. Give --search-s more.",
 }
 _REPLAY_ERROR = 0.15  # of a saving; see docs/results.md
 _SPEED_ERROR = 0.5
+_LEAST_ERROR = 0.02  # of the baseline
 _MOST_SUGGESTIONS = 5
 
 
@@ -52,12 +53,12 @@ def savings(
             replayed[stint] = matched = match(stint, scene, partial(_learned, connection, stint, scene.profile))
             for feature, joules in divide(matched.scene).items():
                 saved[feature] = saved.get(feature, 0.0) + joules * stint.weight * matched.scale
-            guessed = scene.sample["pace_ms"].all() and bool(stint.warnings or scene.profile.source != "measured")
+            guessed = _speed_is_guessed(stint, matched)
             warnings |= {"speed_assumed"} if guessed else set()
             error = math.hypot(error, matched.scene.profile.relative_error, matched.miss, _SPEED_ERROR * guessed)
         for feature, joules in saved.items():
-            parts[feature] += joules
-            slack_joules += error * abs(joules)
+            parts[feature] += round(joules, 6)  # two replays that do the same work differ by rounding
+            slack_joules += error * abs(round(joules, 6))
         if (joules_idle := _idle_joules(stint, replayed.get(stint))) is not None:
             idle.append(joules_idle)
         warnings |= _warnings(stint, stint in replayed, joules_idle is not None)
@@ -68,12 +69,14 @@ def savings(
     energy_joules, saved_joules = sum(stint.request_joules for stint in stints) + sum(idle), sum(parts.values())
     requests, metered = sum(stint.requests for stint in stints), sum(stint.metered_requests for stint in stints)
     baseline_joules = energy_joules + saved_joules
+    slack_joules = max(slack_joules, _LEAST_ERROR * baseline_joules) if slack_joules else 0.0
+    measured = metered >= 0.99 * requests and all(stint.replica_s == stint.metered_s for stint in stints)
     return {
         "requests": requests,
         "first_release_requests": sum(stint.requests for stint in stints if not stint.recorded),
         "replayed_requests": sum(len(stint.sample) for stint in replayed),
         "energy_joules": energy_joules,
-        "energy_source": "derived" if not metered else "measured" if metered >= 0.99 * requests else "partly measured",
+        "energy_source": "derived" if not metered else "measured" if measured else "partly measured",
         "idle_joules": sum(idle) if idle else None,
         "baseline_joules": baseline_joules,
         "saved_joules": saved_joules,
@@ -94,13 +97,20 @@ def savings(
 
 def _scene(stint: Stint, profile: Profile | None) -> Scene | None:
     profile = profile or (stint.setup.profile if stint.setup else None)
-    if profile is None or profile.time is None:
+    if profile is None or profile.time is None or not stint.requests:
         return None
     settings, replicas = (
         SchedulingSettings.model_construct(**stint.setup.scheduling if stint.setup else {}),
         len(stint.upstreams),
     )
     return Scene(stint.sample, profile, settings, replicas, stint.replica_s / replicas / stint.weight)
+
+
+def _speed_is_guessed(stint: Stint, matched: Matched) -> bool:
+    profile, sample = matched.scene.profile, stint.sample
+    trusted = profile.source == "measured" and "speed_assumed" not in profile.warnings and matched.scale == 1
+    vouched = trusted and stint.setup is not None and stint.setup.vouched and profile == stint.setup.profile
+    return bool(sample["pace_ms"].any() and not shows_speed(sample).any() and not vouched)
 
 
 def _learned(connection: Connection, stint: Stint, start: Profile) -> Profile | None:
@@ -119,7 +129,7 @@ def _idle_joules(stint: Stint, matched: Matched | None) -> float | None:
 
 
 def _warnings(stint: Stint, replayed: bool, idle_known: bool) -> set[str]:
-    codes = {"first_release_rows": not stint.recorded, "not_replayed": not replayed}
+    codes = {"first_release_rows": not stint.recorded, "not_replayed": stint.requests > 0 and not replayed}
     codes["idle_unknown"] = replayed and not idle_known
     return {code for code, applies in codes.items() if applies} | (set() if stint.metered_s else stint.warnings)
 
@@ -130,5 +140,10 @@ def _present(replayed: dict[Stint, Matched]) -> dict[str, list[Traffic]]:
     present = defaultdict(list)
     for stint, matched in replayed.items():
         if min(stint.last_at, stint.until) >= newest[stint.model]:
-            present[stint.model].append(Traffic(matched.scene, stint.weight * matched.scale))
+            present[stint.model].append(
+                Traffic(
+                    replace(matched.scene, pace_ms=stint.setup.pace_ms if stint.setup else 0),
+                    stint.weight * matched.scale,
+                )
+            )
     return present

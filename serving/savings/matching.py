@@ -4,14 +4,19 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from serving.savings.replays import Scene
-from serving.savings.traffic import Stint
+from serving.savings.traffic import Sample, Stint
 from sweetspot import Profile
 from sweetspot.cost import weighted_sum
 from sweetspot.power import extra_joules
 
 _TOLERANCE = 0.1  # the simulator alone can be nearly this far off, so a smaller miss says nothing of the profile
 _TIMING_ROUNDS = 4
+_TELLING_TOKENS, _TELLING_S = 16, 2.0  # a shorter answer, or less of such answers, says little of a step's time
+_OVERHEAD_S = 0.1  # of a request, outside the GPU: HTTP, the tokenizer, and clocks that rise after a rest
 _DAMPING = 0.7  # a slower engine also has more in flight, so latency grows faster than the profile's times
 
 
@@ -43,14 +48,21 @@ def _miss(stint: Stint, scene: Scene) -> float:
     return min(1.0, abs(replayed_joules - metered_joules) / max(replayed_joules - base_joules, 1e-9))
 
 
+def shows_speed(sample: Sample) -> NDArray[np.bool_]:
+    """The requests that show how quickly the engine can step: none, unless there are enough."""
+    telling = (sample["pace_ms"] == 0) & (sample["output_tokens"] >= _TELLING_TOKENS)
+    return np.asarray(telling & ((sample["duration_s"] - sample["held_s"])[telling].sum() >= _TELLING_S))
+
+
 def _retimed(scene: Scene) -> Scene:
-    """With the engine's real speed, which decides how many requests share a step. Only unpaced requests show it."""
+    """With the engine's real speed, which decides how many requests share a step."""
     sample, start, slowness = scene.sample, scene.profile, 1.0
-    unpaced = sample["pace_ms"] == 0
+    unpaced = shows_speed(sample)
     real_s = (sample["duration_s"] - sample["held_s"])[unpaced].sum()
     for _ in range(_TIMING_ROUNDS):
         replayed_s = scene.as_run.latency_s[unpaced].sum()
-        if real_s <= 0 or replayed_s <= 0 or abs(real_s / replayed_s - 1) <= _TOLERANCE / (1 if slowness == 1 else 3):
+        allowed_s = _TOLERANCE * replayed_s + _OVERHEAD_S * unpaced.sum() * (real_s > replayed_s)
+        if abs(real_s - replayed_s) <= (allowed_s if slowness == 1 else _TOLERANCE / 3 * replayed_s):
             break
         slowness *= float(real_s / replayed_s) ** _DAMPING
         scene = replace(scene, profile=_slowed(start, slowness))

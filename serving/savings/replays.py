@@ -26,6 +26,8 @@ class Scene:
     settings: SchedulingSettings
     replicas: int
     span_s: float
+    pace_ms: float = 0.0
+    """The model's own. A request with another had it from its key or a header."""
 
     @property
     def features(self) -> list[str]:

@@ -127,20 +127,26 @@ def _with(scene: Scene, **columns: Floats) -> Scene:
     return replace(scene, sample=sample)
 
 
-def _at_least(scene: Scene, column: str, value: float) -> Scene:
-    """For the requests that write something; an embedding is neither paced nor held."""
-    return _with(scene, **{column: np.maximum(scene.sample[column], value * (scene.sample["output_tokens"] > 0))})
-
-
 def _paces(scenes: Sequence[Scene]) -> Iterator[Change]:
     for pace_ms in _PACES_MS:
-        how = f"Set it on the model, or give `serve --launch vllm --pace-ms {pace_ms}`."
-        yield Change(f"pace_ms: {pace_ms}", how, [_at_least(scene, "pace_ms", pace_ms) for scene in scenes])
+        slower = [_paced(scene, pace_ms) for scene in scenes]
+        how = "Set it on the model. The engine needs the pacing scheduler, which `serve --launch vllm` starts."
+        yield Change(f"pace_ms: {pace_ms}", f"{how} A key's or a header's own pace would override it.", slower)
+
+
+def _paced(scene: Scene, pace_ms: float) -> Scene:
+    sample = scene.sample
+    follows = (sample["pace_ms"] == scene.pace_ms) & (sample["output_tokens"] > 0)
+    return _with(scene, pace_ms=np.where(follows, max(pace_ms, scene.pace_ms), sample["pace_ms"]))
 
 
 def _deadlines(scenes: Sequence[Scene]) -> Iterator[Change]:
     for deadline_s in _DEADLINES_S:
-        held = [_at_least(scene, "deadline_s", deadline_s) for scene in scenes]
+        # An embedding is never held.
+        held = [
+            _with(s, deadline_s=np.maximum(s.sample["deadline_s"], deadline_s * (s.sample["output_tokens"] > 0)))
+            for s in scenes
+        ]
         how = "Give it to `keys update` for every key whose callers can wait. The figure is for all of them."
         yield Change(f"--deadline-s {deadline_s}", how, held, holds=True)
 

@@ -52,6 +52,7 @@ class Stint:
     metered_s: float = 0.0
     """Summed over the replicas."""
     metered_idle_joules: float = 0.0
+    metered_upstreams: set[str] = field(default_factory=set)
     warnings: set[str] = field(default_factory=set)
     sample: Sample = field(default_factory=lambda: np.empty(0, _FIELDS))
     _sampled: list[tuple[float, ...]] = field(default_factory=list)
@@ -64,8 +65,9 @@ class Stint:
 
     @property
     def replica_s(self) -> float:
-        """How long its replicas were on: while they were metered, or else from its first request to its last."""
-        return max(self.metered_s, len(self.upstreams) * (self.last_at - self.first_at))
+        """How long its replicas were on: while their meter was read, or else from its first request to its last."""
+        unmetered = len(self.upstreams) - len(self.metered_upstreams)
+        return self.metered_s + unmetered * max(0.0, self.last_at - self.first_at)
 
     def add(self, row: Any, stride: int) -> None:
         _, upstream, _, at, duration_s, joules, metered_joules, before, after, saved, shadow, warning, *copied = row
@@ -88,7 +90,7 @@ class Stint:
 
 
 def read_stints(connection: Connection, scope: Scope) -> list[Stint]:
-    """Those with requests in the scope."""
+    """Those with requests or metered time in the scope."""
     count = connection.scalar(select(func.sum(usage.c.requests)).where(scope.within(usage.c.hour, _HOUR_S)))
     stride = max(1, math.ceil((count or 0) / SAMPLED_REQUESTS))
     histories, older = _histories(connection), dict[tuple[str, str], Stint]()
@@ -110,11 +112,11 @@ def read_stints(connection: Connection, scope: Scope) -> list[Stint]:
     for stint in older.values():
         stint.until = stint.last_at
     every = {*older.values(), *(stint for history in histories.values() for stint in history)}
-    stints = sorted((stint for stint in every if stint.requests), key=lambda stint: stint.first_at)
+    stints = sorted(every, key=lambda stint: (stint.first_at, stint.since))
     for stint in stints:
         stint.close()
     _share_meters(connection, scope, stints)
-    return stints
+    return [stint for stint in stints if stint.requests or stint.metered_s]
 
 
 def _histories(connection: Connection) -> dict[str, list[Stint]]:
@@ -127,7 +129,8 @@ def _histories(connection: Connection) -> dict[str, list[Stint]]:
             continue
         seen[setup.upstreams] = since, setup.model
         current = [histories[name][-1] for name in setup.upstreams if histories[name]]
-        if len(current) == len(setup.upstreams) and all(stint.setup == setup for stint in current):
+        if len(current) == len(setup.upstreams) and all(_differ_at_most_in_pace(each.setup, setup) for each in current):
+            current[0].setup = setup
             continue
         for stint in current:
             stint.until = min(stint.until, since)
@@ -135,6 +138,11 @@ def _histories(connection: Connection) -> dict[str, list[Stint]]:
         for name in setup.upstreams:
             histories[name].append(stint)
     return histories
+
+
+def _differ_at_most_in_pace(old: Setup | None, new: Setup) -> bool:
+    """Each row has its own pace, and the rows from before a pace was set show the engine's speed."""
+    return old is not None and old._replace(pace_ms=new.pace_ms) == new
 
 
 def _guessed_setup(model: str, profile: str) -> Setup | None:
@@ -163,3 +171,5 @@ def _share_meters(connection: Connection, scope: Scope, stints: list[Stint]) -> 
             share = span_s / sum(spans.values())
             stint.metered_s += share * metered_s * on_source[source][stint]
             stint.metered_idle_joules += share * idle_joules
+            if metered_s:
+                stint.metered_upstreams |= {source, *source.split("+")} & stint.upstreams.keys()

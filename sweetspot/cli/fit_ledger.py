@@ -5,7 +5,7 @@ from pathlib import Path
 
 from serving.ledger.database import opened
 from serving.ledger.lessons import starting_point, windows_of
-from sweetspot.cli.output import figure, print_json, print_rows, warn
+from sweetspot.cli.output import figure, print_json, print_rows, print_warnings, warn
 from sweetspot.errors import InputError
 from sweetspot.learning.learner import LEAST_WORK_S, learn
 from sweetspot.profile_file import save_profile
@@ -29,12 +29,17 @@ def fit_ledger(ledger: str, upstream: str | None, name: str | None, output: Path
             f"The traffic could not tell the terms {', '.join(untold)} from the others, so they are mostly those of "
             f"{start.name}, scaled. More varied lengths and loads would settle them. [term_unidentified]"
         )
+    print_warnings(profile.warnings)
     ranges = profile.fitted_range._asdict()
     if as_json:
         learned = {"profile": profile.name, "upstream": upstream, "windows": len(windows), "traffic_s": traffic_s}
         figures = {"range_percent": 100 * profile.relative_error, "fitted_range": ranges}
         figures |= {"base_watts": profile.base_watts, "idle_watts": profile.idle_watts}
-        print_json(learned | figures | {"coefficients": asdict(profile.energy), "unidentified_terms": untold})
+        print_json(
+            learned
+            | figures
+            | {"coefficients": asdict(profile.energy), "unidentified_terms": untold, "warnings": profile.warnings}
+        )
         return
     print_rows(
         [

@@ -162,7 +162,7 @@ def _summary(f: Mapping[str, Any]) -> Iterable[tuple[str, str]]:
     def joules(name: str) -> str:
         return figure(f[name], "J")
 
-    whole, with_idle = f["total"] or f, "with idle" if f["total"] else "without idle"
+    whole, with_idle = f["total"] or f, "with the metered idle" if f["total"] else "without idle"
     yield "energy", f"{figure(whole['energy_joules'], 'J')} ({figure(whole['energy_kwh'], 'kWh')}), {with_idle}"
     yield "metered", f"{joules('metered_joules')} in {_requests(f['metered_requests'])}"
     yield "estimated", f"{joules('estimated_joules')} in {_requests(f['requests'] - f['metered_requests'])}"

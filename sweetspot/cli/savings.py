@@ -92,8 +92,8 @@ def _print_suggestions(f: Mapping[str, Any]) -> None:
             f"{each[f'added_{n}_s']:+z.2f} s" for n in ("first_token_p95", "latency_p50", "latency_p95")
         )
         click.echo(
-            f"\n  {each['setting']}  saves {format_energy(each['saved_joules'])} ({each['saved_share']:.0%}) "
-            f"on {each['model']}\n"
+            f"\n  {each['setting']}  saves {format_energy(each['saved_joules'])} "
+            f"({each['saved_share']:.0%} of {each['model']})\n"
             f"    Answers: {median} at the median, {tail} at the 95th percentile. First token: {first}.\n"
             f"    {each['how']}"
         )

@@ -20,6 +20,7 @@ _OLD_WEIGHT = 0.01  # old windows still speak for the loads that recent ones lac
 _BASE_SHARE = 0.3  # of a step's power, for a profile that does not know its idle power
 _STEP_WATTS = 450  # for a profile with no times
 _FORM_ERROR = 0.05  # what the equation itself misses, as the sweeps' held-out runs show
+_UNSEEN_STEP_ERROR = 0.5  # a step's joules include the base power for a time that no request showed
 _UNTOLD = 0.7  # a term is unidentified if this share of the doubt in it is left
 
 
@@ -41,7 +42,7 @@ def learn(windows: Iterable[Window], start: Profile, half_life_s: float = HALF_L
     guessed_work = np.maximum(guessed_joules - base * guessed_s, 0.2 * guessed_joules)
 
     times, timed = guessed_s, (paced == 0) & (in_flight_s > 0)  # a paced engine's seconds say nothing of its speed
-    if in_flight_s[timed].sum() >= LEAST_WORK_S / 2:
+    if speed_seen := in_flight_s[timed].sum() >= LEAST_WORK_S / 2:
         times = solve(work[timed], in_flight_s[timed], weights[timed], guessed_s, np.ones(len(_TERMS))).terms
     prefill_twice = 1 + (np.arange(len(_TERMS)) < step)
     quiet = quiet_share(work @ (times * prefill_twice) / seconds) * start.low_idle
@@ -66,9 +67,9 @@ def learn(windows: Iterable[Window], start: Profile, half_life_s: float = HALF_L
         full_load=max(1, round(ranges.concurrency[1])),
         fitted_range=ranges,
         relative_error=_relative_error(solution, energy, times, ranges, share),
-        step_relative_error=0.0,
+        step_relative_error=0.0 if speed_seen else _UNSEEN_STEP_ERROR,
         unidentified_terms=tuple(term for term in untold if share or term != "expert_step"),
-        warnings=(),
+        warnings=() if speed_seen else ("speed_assumed",),
         observations=(),
         kv_capacity_tokens=None,  # the start may be another model's, and traffic does not show these
         context_tokens=None,

@@ -212,7 +212,7 @@ def test_the_list_of_keys_marks_spending_for_which_the_profile_may_not_fit(run, 
 def test_idle_is_in_the_headline_and_has_its_own_lines(run, filled):
     report = run("report", "--ledger", filled, "--price-per-kwh", "3.6", "--json")
     assert (report["total"]["energy_joules"], report["total"]["cost"]) == pytest.approx((4.1e6, 4.1))
-    assert "4.10 at 3.6 a kWh, with idle" in run("report", "--ledger", filled, "--price-per-kwh", "3.6")
+    assert "4.10 at 3.6 a kWh, with the metered idle" in run("report", "--ledger", filled, "--price-per-kwh", "3.6")
     for by in ("team", "month", "upstream,day"):
         lines = list(csv.DictReader(io.StringIO(run("report", "--ledger", filled, "--by", by, "--csv"))))
         assert sum(float(line["energy_joules"]) for line in lines) == 4.1e6

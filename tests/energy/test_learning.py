@@ -66,3 +66,10 @@ def test_memory_is_bounded_and_a_quiet_night_erases_no_load():
     assert len(places) == PER_LOAD
     assert busy in memory
     assert min(each.ended_at for each in memory if each is not busy) == 4 * PER_LOAD
+
+
+def test_a_profile_from_paced_traffic_alone_says_that_its_speed_is_assumed():
+    windows = served(0)
+    assert learn(windows, START).warnings == ()
+    profile = learn([replace(window, paced=True) for window in windows], START)
+    assert "speed_assumed" in predict(600, 100, concurrency=1, profile=profile).warnings

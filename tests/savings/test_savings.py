@@ -12,6 +12,7 @@ from benchmarks.savings.engine import IDLE_WATTS, serve
 from benchmarks.savings.ledgers import START, row_of, saved, write
 from benchmarks.savings.pairs import PROFILE, arrivals
 from serving.ledger.database import opened
+from serving.ledger.records import Amendment
 from serving.ledger.setups import Setup
 from serving.savings import traffic
 from tests.accounting.books import commit
@@ -132,3 +133,34 @@ def test_rows_of_the_first_release_count_as_far_as_they_can(tmp_path):
     assert result["energy_joules"] >= report["energy_joules"]
     assert result["saved_joules"] == pytest.approx(report["saved_joules"])
     assert "first_release_rows" in result["warnings"]
+
+
+def test_only_unpaced_answers_show_the_speed_and_without_them_the_range_is_wide(ledger_of):
+    chats = [replace(call, pace_ms=25) for call in arrivals(1, 60, 8)]
+    vouched, unsure = saved(ledger := ledger_of(chats)), saved(ledger_of(chats, "unsure", vouched=False))
+    assert "speed_assumed" in set(unsure["warnings"]) - set(vouched["warnings"])
+    assert unsure["saved_low_joules"] < 0.5 * unsure["saved_joules"]
+    slow = [row_of(call)._replace(output_tokens=0, input_tokens=9, pace_ms=0, duration_s=1) for call in chats]
+    with opened(ledger) as database:
+        commit(database, rows=slow)
+    assert saved(ledger)["saved_joules"] == pytest.approx(vouched["saved_joules"], rel=0.1)
+
+
+def test_the_energy_is_that_of_the_report_with_an_unused_model_and_a_pause(ledger_of):
+    calls = arrivals(1, 30, 9)
+    ledger = ledger_of(calls, metered=True)
+    later, hour = row_of(calls[0])._replace(id="req_z", started_at=START + 3000), START // 3600
+    with opened(ledger) as database:
+        unused = {("spare", START): Setup("spare", ("s",), PROFILE, {}).fields()}
+        meters = {(hour, "s"): (30, 0, 4000, 4000, 0)}
+        commit(database, rows=[later], amendments=[Amendment(later, 50)], setups=unused, meters=meters)
+    result = saved(ledger)
+    assert result["energy_joules"] == pytest.approx(figures("report", "--ledger", ledger)["total"]["energy_joules"])
+    assert (result["energy_source"], result["warnings"]) == ("measured", [])
+
+
+def test_no_pace_is_suggested_for_callers_who_override_the_models(ledger_of):
+    ledger = ledger_of(arrivals(1, 60, 10))
+    with opened(ledger) as database:
+        commit(database, setups={("m", START - 0.5): Setup("m", ("u0",), PROFILE, {}, 50, True).fields()})
+    assert not any(each["setting"].startswith("pace_ms") for each in saved(ledger, 60)["suggestions"])

@@ -11,6 +11,8 @@ from sweetspot.measuring.engines.vocabulary import covering_tokenizer
 KEEP, FRAMES = 0.25, 32
 _NAMES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 _TINY_TEXT = (64, 128, 4, 2, 1)
+# EVS in vLLM 0.26 fails unless more tokens come before a video than its first timestamp has.
+_SYSTEM = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
 _HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 
 
@@ -71,7 +73,7 @@ def _qwen3_vl(tokenizer: Any, tiny: bool) -> tuple[Any, Any]:
         image_processor=tf.Qwen2VLImageProcessor(patch_size=16, **_HALVES),
         video_processor=tf.Qwen3VLVideoProcessor(size=size, **_HALVES),
         tokenizer=tokenizer,
-        chat_template=_template("'<|vision_start|><|' + part['type'] + '_pad|><|vision_end|>'"),
+        chat_template=_SYSTEM + _template("'<|vision_start|><|' + part['type'] + '_pad|><|vision_end|>'"),
     )
 
 

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import transformers as tf
+from packaging.version import Version
 
 import salicache
 from tests.plugin import servers
@@ -45,6 +46,8 @@ def test_keeping_everything_gives_stock_output(pair):
 
 @pytest.mark.parametrize("frames", [clips.busy(18), np.concatenate([BUSY[:4], clips.still(14)])], ids=["busy", "still"])
 def test_a_pruned_answer_is_that_of_transformers_at_the_original_positions(pair, frames):
+    if pair.family == "qwen2_5_vl" and Version(tf.__version__) < Version("5.25"):
+        pytest.skip("older transformers round a pair's seconds down to a whole number, and vLLM does not")
     model = tf.AutoModelForImageTextToText.from_pretrained(pair.folder)
     processor = tf.AutoProcessor.from_pretrained(pair.folder)
     answer = pair.plugin.chat(chat(frames), return_token_ids=True)

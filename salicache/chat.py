@@ -31,7 +31,7 @@ def prepare_inputs(model: Any, processor: Any, video: Video | None, question: st
         parts = [{"type": "image"}] * len(video.frames)
         options |= {"images": list(video.frames), "input_data_format": "channels_last"}
     elif video is not None:
-        parts = [{"type": "video"}]
+        parts, video = [{"type": "video"}], video.grouped(adapter.geometry.frames_per_token)
         frames, ticks = video.frames, [round(time_s * _CLOCK_HZ) for time_s in video.timestamps_s]
         gap = (ticks[-1] - ticks[0]) / (len(ticks) - 1) if ticks[-1] > ticks[0] else _CLOCK_HZ
         if missing := -len(frames) % adapter.geometry.frames_per_token:

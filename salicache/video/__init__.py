@@ -72,6 +72,7 @@ def read_video(
         video = decoding.read(source, request)
     else:
         video = _read_images(stills.Images(source, request.limits), fps, request)
+    video = replace(video, scattered=sample == "change")
     gap_s = (video.duration_s - start_s) / frames
     if sample == "even" and len(video.frames) == frames and gap_s > _SPARSE_S:
         message = f"The samples are {gap_s:,.0f} s apart, so a shorter event can be missed"

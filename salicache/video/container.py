@@ -27,7 +27,8 @@ _BARE_STREAMS = "h264,hevc,vvc,av1,obu,m4v,mpegvideo,h263,vc1,dnxhd,mjpeg,mpjpeg
 _AUDIO = "wav,mp3,flac,aac"  # here to be refused by name
 # Decoders compare their limit with a padded size, so theirs is looser and only backs ours up.
 _PADDING_FACTOR, _PADDING_PIXELS = 2, 1 << 16
-_CLOCK_JUMP_S = 10  # as in the ffmpeg command, a longer gap in a joinable format is a new clock
+# In a joinable format, a longer gap than the first is a pause in the recording, and than the second a new clock.
+_PAUSE_S, _CLOCK_JUMP_S = 10, 3600
 _JOIN_PACKETS = 2  # the demuxer marks a packet this far before a joined segment's first keyframe as corrupt
 _SERVER_THREADS = 4
 _REORDER_PACKETS = 16  # the most that a frame is stored ahead of one shown before it
@@ -83,7 +84,7 @@ class Open:
             if packet.stream_index == self.stream.index and pts is not None and dts is not None:
                 if last_dts is not None and not 0 <= dts - last_dts <= longest_gap:
                     shift = end - pts
-                elif last_dts is not None:
+                elif last_dts is not None and (dts - last_dts) * self.stream.time_base <= _PAUSE_S:
                     frame_ticks = dts - last_dts or frame_ticks
                 packet.pts, packet.dts, packet.duration, last_dts = pts + shift, dts + shift, frame_ticks, dts
                 end = max(end, pts + shift + frame_ticks)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cv2
@@ -25,6 +25,15 @@ class Video:
     duration_s: float  # up to the end of the range, if one was asked for
     decoder: str = "cpu"  # or "nvdec"
     packets: int = 0  # of the file, that had to go through the decoder
+    scattered: bool = False  # the frames were chosen one by one, so neighbours may have nothing to do with each other
+
+    def grouped(self, span: int) -> "Video":
+        """For a model that gives `span` frames one time and one set of tokens: a scattered frame fills a group."""
+        if span == 1 or not self.scattered:
+            return self
+        order = np.arange(len(self.frames)).repeat(span).tolist()
+        times_s = tuple(self.timestamps_s[index] for index in order)
+        return replace(self, frames=self.frames[order], timestamps_s=times_s, scattered=False)
 
 
 @dataclass(frozen=True, kw_only=True)

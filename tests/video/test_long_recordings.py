@@ -1,5 +1,9 @@
 """Sampling where the picture changes, ranges of time, and streams as recorders write them."""
 
+import json
+import re
+import subprocess
+import sys
 import tracemalloc
 
 import av
@@ -12,7 +16,7 @@ from hypothesis import strategies as st
 import salicache
 from salicache import Limits, VideoError
 from salicache.video.changes import Changes
-from tests.video import clips
+from tests.video import clips, models
 
 MODEL = "llava-onevision-7b"
 EVENTS_S = (101.3, 333.0, 571.7)
@@ -48,6 +52,16 @@ def test_sixteen_frames_catch_each_event_and_cover_the_span(recording):
     assert np.diff([0, *video.timestamps_s, 600]).max() < 75
     assert shares == sorted(shares) and (shares[0], shares[-1]) == (0, 1)
     assert caught(salicache.read_video(recording, 3, sample="change").timestamps_s) == [True] * 3
+
+
+def test_qwen_is_told_an_events_own_time_and_not_that_of_a_pair(recording):
+    model, processor = models.build("qwen3_vl")
+    video = salicache.read_video(recording, 3, sample="change")
+    prompt = processor.decode(salicache.prepare_inputs(model, processor, video, "what")["input_ids"][0])
+    assert caught([float(each) for each in re.findall(r"\d+\.\d", prompt.replace(" ", ""))]) == [True] * 3
+    arguments = ["prune", str(recording), "--model", "qwen3-vl-8b", "--sample", "change", "--frames", "6", "--json"]
+    figures = json.loads(subprocess.check_output([sys.executable, "-m", "salicache", *arguments]))
+    assert figures["timestamps_s"] == np.repeat(video.timestamps_s, 2).tolist()
 
 
 def test_even_samples_miss_the_events_and_say_so(recording):
@@ -142,6 +156,12 @@ def test_joined_segments_are_one_video(tmp_path, starts_s):
     assert (video.timestamps_s, video.duration_s) == (pytest.approx(np.arange(6) + 0.5), pytest.approx(6))
     assert np.array_equal(video.frames, decoded(path)[5::10])
     assert [time_s for time_s, _ in salicache.iter_frames(path)] == pytest.approx(range(6))
+
+
+def test_a_pause_in_a_transport_stream_keeps_its_length(tmp_path):
+    times_s = np.concatenate([np.arange(30), 600 + np.arange(30)]) / 10
+    video = salicache.read_video(clips.write(tmp_path / "a.ts", clips.pan(60, 2), 1 + times_s), 60)
+    assert (video.timestamps_s, video.duration_s) == (pytest.approx(times_s), pytest.approx(63))
 
 
 def test_a_hole_in_a_transport_stream_is_still_damage(tmp_path):

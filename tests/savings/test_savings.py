@@ -164,3 +164,14 @@ def test_no_pace_is_suggested_for_callers_who_override_the_models(ledger_of):
     with opened(ledger) as database:
         commit(database, setups={("m", START - 0.5): Setup("m", ("u0",), PROFILE, {}, 50, True).fields()})
     assert not any(each["setting"].startswith("pace_ms") for each in saved(ledger, 60)["suggestions"])
+
+
+def test_sidecars_of_one_model_are_replayed_apart_and_get_one_suggestion(ledger_of):
+    calls = [replace(call, pace_ms=25) for call in arrivals(1, 60, 11)]
+    one = saved(ledger := ledger_of(calls), search_s=60)
+    with opened(ledger) as database:
+        setups = {("m", START - 0.9): Setup("m", ("other",), PROFILE, {}, vouched=True).fields()}
+        commit(database, setups=setups, rows=[row_of(call)._replace(upstream="other") for call in calls])
+    two = saved(ledger, search_s=60)
+    assert two["saved_joules_by"] == pytest.approx({name: 2 * each for name, each in one["saved_joules_by"].items()})
+    assert [each["setting"] for each in two["suggestions"]] == [each["setting"] for each in one["suggestions"]] != []

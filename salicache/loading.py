@@ -26,7 +26,7 @@ def load_model(name: str, device: str | None = None, dtype: str = "auto") -> tup
         raise InputError(f"The device {device!r} is not available; give cpu, or a GPU such as cuda:0.") from None
     precision = dtype if dtype != "auto" else "float32" if place.type == "cpu" else "bfloat16"
     if name.lower() in KNOWN_MODELS and not Path(name).exists():
-        raise InputError(f"{name!r} is only a shape; give a Hub id, as in HuggingFaceTB/SmolVLM2-256M-Video-Instruct.")
+        raise InputError(f"{name!r} is only a shape; give a Hub id, as in {KNOWN_MODELS[name.lower()].hub_id}.")
     logging.disable_progress_bar()
     logging.set_verbosity_error()
     try:

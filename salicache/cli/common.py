@@ -13,7 +13,7 @@ from salicache.options import PRESETS, parse_size
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 LONGEST_SIDE = 1344  # frames are shrunk to this as they are decoded, unless the model looks closer
-_LARGEST = (7680, 4320)
+_LARGEST = (7680, 2160)  # and widest, since a model that counts pixels takes a longer side of a wider frame
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 

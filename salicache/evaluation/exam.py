@@ -90,11 +90,14 @@ class Exam:
         for choice, tokens in spellings:
             others = [other for name, other in spellings if name != choice]
             length = next((n for n in range(1, len(tokens)) if all(o[:n] != tokens[:n] for o in others)), len(tokens))
+            # "1" is the answer only if it does not go on to be "12".
+            onward = list({o[length] for o in others if len(o) > length and o[:length] == tokens})
             logits = first[None]
-            if length > 1:
-                logits = torch.cat([logits, self._model(self._ids(tokens[: length - 1]), **state).logits[0]])
+            if fed := tokens[: length - 1 + bool(onward)]:
+                logits = torch.cat([logits, self._model(self._ids(fed), **state).logits[0]])
                 _crop(state, end)
-            chances[choice] += float(logits.double().softmax(-1)[range(length), tokens[:length]].prod())
+            steps = logits.double().softmax(-1)
+            chances[choice] += float(steps[range(length), tokens[:length]].prod() * (1 - steps[-1, onward].sum()))
         return max(chances, key=chances.__getitem__)
 
     def _greedy(self, first: Tensor, state: Mapping[str, Any]) -> str:

@@ -36,6 +36,7 @@ class PrunedModel(lmms):  # type: ignore[misc]
         self._options = salicache.resolve_options(preset, **changes)
         side = longest_side(salicache.model_geometry(pretrained), frames)
         self._reading: dict[str, Any] = {"frames": frames, "sample": sample, "max_side": side}
+        self._reading["limits"] = salicache.Limits(max_duration_s=None, timeout_s=None)  # one video must not end a run
         self._model, self._processor = load_model(pretrained, device, dtype)
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:

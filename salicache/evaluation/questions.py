@@ -11,6 +11,9 @@ from typing import Any
 
 from salicache.errors import InputError
 
+# A whole number with its sign and decimals, one character of Chinese or Japanese, or a word.
+_WORD = r"(?<!\w)-?\d+(?:[.,]\d+)*|[\u3040-\u9fff]|[^\W\u3040-\u9fff]+"
+
 
 @dataclass(frozen=True)
 class Question:
@@ -27,7 +30,7 @@ class Question:
 
 
 def _words(text: str) -> list[str]:
-    words = re.findall(r"\w+", text.casefold())
+    words = re.findall(_WORD, text.casefold())
     return words[1:] if words[1:] and words[0] in ("a", "an", "the") and text.split()[0].isalpha() else words
 
 
@@ -52,6 +55,8 @@ def read_questions(path: Path) -> list[Question]:
 def _question(row: Any, folder: Path) -> Question:
     if not isinstance(row, dict):
         raise ValueError("it is not an object")
+    if "options" in row and "choices" not in row:
+        raise ValueError('"options" must be named "choices"')
     choices, kind = row.get("choices") or [], row.get("kind")
     if not isinstance(choices, list) or not isinstance(kind, str | None):
         raise ValueError('"choices" must be a list, and "kind" text')

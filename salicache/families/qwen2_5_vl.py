@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _MOST_ELONGATED = 200  # the processors refuse more
+_FRAME_TOKENS = 768  # the default of `max_video_tokens`
 _KINDS = {"image": "pixel_values", "video": "pixel_values_videos"}  # in the order of their `mm_token_type_ids`
 
 
@@ -28,6 +29,7 @@ class Native(Geometry):
 
     merge: int = 2  # patches along a token's edge
     pixels: tuple[int, int] = field(default=(3136, 12845056), compare=False)  # the least and most, as released
+    frame_tokens: int | None = field(default=None, compare=False)  # the most, where Qwen3-VL's processor caps them
     attention_flops: float = field(default=0.0, compare=False)  # for each pair of a frame's tokens
 
     def input_size(self, width: int, height: int, frames: int) -> tuple[int, int]:
@@ -159,7 +161,9 @@ def native_shape(config: Mapping[str, Any], mlp_matrices: int, wide_layers: int)
 
 def with_processor(geometry: Native, settings: Mapping[str, Any]) -> Geometry:
     least = settings.get("min_pixels") or settings["size"]["shortest_edge"]
-    return replace(geometry, pixels=(int(least), int(settings.get("max_pixels") or settings["size"]["longest_edge"])))
+    most = settings.get("max_pixels") or settings["size"]["longest_edge"]
+    cap = int(settings.get("max_video_tokens") or _FRAME_TOKENS) if settings.get("cap_pixels_per_frame") else None
+    return replace(geometry, pixels=(int(least), int(most)), frame_tokens=cap)
 
 
 def _geometry(config: Mapping[str, Any]) -> Geometry:

@@ -24,7 +24,8 @@ class Shared(Native):
         if (shorter := min(width, height)) < self.image_size:
             width, height = (int(edge * (self.image_size / shorter)) for edge in (width, height))
         frames = self.groups(frames) * self.frames_per_token
-        return self._within(width, height, self.pixels[0] / frames, self.pixels[1] / frames)
+        most = min(self.pixels[1] / frames, (self.frame_tokens or self.pixels[1]) * self.image_size**2)
+        return self._within(width, height, self.pixels[0] / frames, most)
 
     def marker_tokens(self, frames: int, times_s: Sequence[float] = ()) -> int:
         return super().marker_tokens(frames) + sum(len(f"{time_s:.1f}") - len("0.0") for time_s in times_s)

@@ -86,16 +86,20 @@ def _scan(reopen: _Opener, index: Index, request: Request) -> Changes:
     """Look at a thumbnail every `LOOK_S`."""
     changes, reformatter, first_s = Changes(), VideoReformatter(), index.shown_s[0]
     due_s = first_s
+    # At a variable rate, a frame that comes between two looks may then stay on screen for long.
+    held_s = index.shown_s[np.diff(index.shown_s, append=index.end_s) > LOOK_S]
+    held = set(held_s.round(6).tolist())
     with reopen() as file:
         codec, work = index.codec, None
         if index.timed and codec in _RESTARTABLE:
             work = _work(index, index.shown_s[:1], 4, False)
             dense = codec == "h264" and file.frame_s * 4 <= _LONGEST_BLIND_S  # encoders chain up to 3 or so B-frames
             work[work.argmax() :] = _IF_REFERENCE if dense else _DECODE
+            work[np.isin(index.times_s, held_s)] = _DECODE
         for time_s, frame in _frames(file, work, index.timed):
             if time_s > index.shown_s[-1] + _SAME_S:
                 break
-            if time_s >= due_s - _SAME_S:
+            if time_s >= due_s - _SAME_S or round(time_s, 6) in held:
                 small = reformatter.reformat(frame, CELLS, CELLS, "rgb24", interpolation="AREA", threads=1)
                 changes.look(time_s, np.asarray(small.to_ndarray(), np.uint8))
                 due_s = first_s + (math.floor((time_s - first_s) / LOOK_S + _SAME_S) + 1) * LOOK_S

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import transformers as tf
 from hypothesis import given, settings
@@ -67,3 +69,11 @@ def test_a_config_of_an_impossible_shape_is_refused(layers, patch):
     config = {"text_config": {"num_hidden_layers": layers}, "vision_config": {"image_size": 336, "patch_size": patch}}
     with pytest.raises(salicache.InputError, match="bad value"):
         salicache.model_geometry({"model_type": "llava_next", **config})
+
+
+def test_a_processor_that_caps_each_frame_makes_a_coarser_grid(tmp_path):
+    model, processor = models.build("qwen3_vl")
+    model.config.save_pretrained(tmp_path)
+    settings = {"size": dict(processor.video_processor.size), "cap_pixels_per_frame": True}
+    (tmp_path / "video_preprocessor_config.json").write_text(json.dumps(settings))
+    assert 4 * salicache.model_geometry(tmp_path).tokens_per_frame(1920, 1080, 8) == 2880

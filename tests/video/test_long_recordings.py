@@ -187,3 +187,11 @@ def test_recorders_formats(tmp_path, name, codec, pixel_format):
         video = salicache.read_video(source, 4)
         assert [round(frame.mean() / 20) for frame in video.frames] == [1, 4, 7, 10]
         assert video.timestamps_s == pytest.approx([0.04, 0.16, 0.28, 0.4])
+
+
+def test_a_frame_that_stays_on_screen_after_a_burst_is_seen(tmp_path):
+    times_s = (np.arange(0, 300, 5)[:, None] + [0, 0.1, 0.2]).ravel()
+    frames = np.stack([clips.texture(3) // 2] * len(times_s))
+    frames[62, 40:80, 50:100] = (255, 0, 0)
+    path = clips.write(tmp_path / "a.mkv", frames, times_s)
+    assert 100.2 in salicache.read_video(path, 4, sample="change").timestamps_s

@@ -14,7 +14,7 @@ demo-models: $(VENV)/.demo
 	$(BIN)/python examples/small_models.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --durations=10
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --durations=10
 
 test-quick: $(VENV)/.dev
 	$(BIN)/python -m pytest -m "not slow"

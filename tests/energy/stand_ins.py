@@ -30,6 +30,7 @@ class Engine:
 
     def get(self, path):
         pages = {
+            "/health": "",
             "/v1/models": json.dumps({"data": [{"id": "m", "owned_by": "vllm", "max_model_len": 5000}]}),
             "/energy_metrics": json.dumps({"total_energy_j": self.counter_joules(), "query_time": 0}),
             "/metrics": 'vllm:cache_config_info{block_size="16",num_gpu_blocks="1000"} 1.0\n',

@@ -77,7 +77,10 @@ class Processor:
         with_processor = FAMILIES[geometry.family].with_processor
         Backend.geometry = with_processor(geometry, {"size": videos.size}) if with_processor else geometry
         self._is_plain = not self.info.ctx.get_mm_config().mm_processor_kwargs
-        Backend.scales = self._is_plain and (bool(with_processor) or _takes_square(videos, geometry.image_size))
+        # A video that is kept whole must give stock vLLM's output, and the decoder is not told a request's budget.
+        always_prunes = self._salicache.budget.options.keep < 1 and not self._salicache.per_request
+        can_scale = bool(with_processor) or _takes_square(videos, geometry.image_size)
+        Backend.scales = always_prunes and self._is_plain and can_scale
         self._model_normalises = bool(getattr(self.info.ctx.get_mm_config(), "mm_device_do_normalize", False))  # 0.35
         dtype = self.info.ctx.model_config.dtype
         self._levels = None if self._model_normalises else vllm_pruning.pixel_levels(videos, dtype)

@@ -4,6 +4,7 @@ import base64
 import importlib.util
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -21,6 +22,8 @@ pytestmark = [
     pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="needs vLLM"),
 ]
 FRAME_TOKENS, SERVER_MAX_TOKENS = 16, 300
+PLUGIN = f"--per-request --max-video-tokens {SERVER_MAX_TOKENS} --keep 0.25"
+PACING = ("--scheduler-cls", "serving.vllm_plugin.Scheduler")
 
 
 @dataclass
@@ -39,7 +42,7 @@ def pair(request, tmp_path_factory):
     folder = servers.write_model(tmp_path_factory.mktemp(request.param) / "model", request.param)
     with (
         servers.started("vllm.entrypoints.cli.main", folder) as stock,
-        servers.started("salicache", folder, "--per-request", "--max-video-tokens", "300", "--keep", "0.25") as plugin,
+        servers.started("salicache", folder, *PLUGIN.split(), *PACING) as plugin,
     ):
         pair = Pair(request.param, stock.wait(), plugin.wait())
         pair.text_tokens = prompt_tokens(stock.chat(chat(BUSY))) - 16 * FRAME_TOKENS
@@ -64,6 +67,14 @@ def same(first, second):
 def image():
     data = base64.b64encode(cv2.imencode(".png", clips.texture(7))[1]).decode()
     return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
+
+
+def test_a_pruned_video_can_be_paced(pair):
+    messages, began_s = chat(clips.busy(16, seed=9)), time.monotonic()
+    paced = pair.plugin.chat(messages, vllm_xargs={"sweetspot_pace_ms": 1000})
+    assert time.monotonic() - began_s > 0.9 * (paced["usage"]["completion_tokens"] - 1)
+    assert prompt_tokens(paced) < prompt_tokens(pair.stock.chat(messages))
+    assert same(paced, pair.plugin.chat(messages))
 
 
 def test_fewer_kv_blocks_are_allocated(pair):

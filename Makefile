@@ -13,8 +13,9 @@ demo: $(VENV)/.base
 demo-models: $(VENV)/.demo
 	$(BIN)/python examples/small_models.py
 
+# One thread a process, or the two would fight over PyTorch's cores.
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --durations=10
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --durations=10
 
 test-quick: $(VENV)/.dev
 	$(BIN)/python -m pytest -m "not slow"

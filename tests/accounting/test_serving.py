@@ -50,8 +50,8 @@ def test_200_concurrent_requests_over_two_gateways_never_overspend(ledger, engin
     async def waves():
         answers = []
         async with session(key) as client:
-            for _ in range(8):
-                wave = (post(client, pair[n % 2], max_tokens=50, stream=n % 3 == 0) for n in range(200))
+            for size in (4, *[200] * 8):  # in a large wave, either gateway may win all of the budget
+                wave = (post(client, pair[n % 2], max_tokens=50, stream=n % 3 == 0) for n in range(size))
                 answers += await asyncio.gather(*wave)
         return answers
 

@@ -2,7 +2,7 @@
 
     python -m benchmarks.video_accuracy FOOTAGE_FOLDER --half reporting -o RESULT.json
 
-The folder holds the six clips that clips.py names. A run goes on from the replies that RESULT.json already has, and
+The folder holds the clips and photographs that clips.py names. A run goes on from the replies that RESULT.json already has, and
 `--features` keeps the vision tower's output between runs. Tune only on `--half tuning`.
 """
 

@@ -1,6 +1,7 @@
 """Clips of 8 frames with events drawn on them, and questions whose answers follow from the drawing."""
 
 import itertools
+from functools import partial
 
 import cv2
 import numpy as np
@@ -10,11 +11,12 @@ from salicache.evaluation.questions import Question
 
 COLOURS = {"red": (225, 25, 25), "green": (25, 190, 40), "blue": (25, 60, 235), "yellow": (245, 225, 20)}
 FRAMES, SIZE, _PAN = 8, 512, 40
-# Each half has its own footage and its own seed.
+# Each half has its own footage, by the seed of the events that are put on it.
 HALVES = {
-    "tuning": (1, ("bottles.mp4", "bunny.webm", "sign_book.mkv")),
-    "reporting": (2, ("bikes.mp4", "people-detection.gif", "nasa.mp4")),
+    "tuning": {1: ("bottles.mp4", "bunny.webm", "sign_book.mkv"), 2: ("bikes.mp4", "people-detection.gif", "nasa.mp4")},
+    "reporting": {3: ("vtest.avi", "cockatoo.mp4", "box.mp4"), 4: ("coffee.mp4", "tree.avi", "cup.mp4")},
 }
+PHOTOS = {"cat": "chelsea.png", "coffee": "coffee.png", "rocket": "rocket.jpg", "astronaut": "astronaut.png"}
 _NUMBERS = ("one", "two", "three", "four")
 _WAYS = ("left", "right", "up", "down")
 _CORNERS = {"square": [(-1, -1), (1, -1), (1, 1), (-1, 1)], "triangle": [(0, -1), (1, 1), (-1, 1)]}
@@ -85,19 +87,30 @@ def motion(frames, colours, generator):
     ]
 
 
-_CLIPS = {order: 32, things: 18, motion: 12}
+def photo(frames, colours, generator, folder):
+    """One frame shows a photograph, which unlike a drawn shape has no striking colour."""
+    name, side = list(PHOTOS)[generator.integers(len(PHOTOS))], generator.integers(150, 220)
+    picture = cv2.imread(str(folder / PHOTOS[name]), cv2.IMREAD_COLOR_RGB)
+    frame, (top, left) = generator.integers(1, FRAMES - 1), generator.integers(0, SIZE - side, 2)
+    frames[frame, top : top + side, left : left + side] = cv2.resize(
+        picture, (side, side), interpolation=cv2.INTER_AREA
+    )
+    return [("photo", "What is in the small photo in the video?", name, tuple(PHOTOS))]
+
+
 _AT_CHANCE = ("motion", "order by name")  # for the unpruned model, on the tuning half
 
 
 def clips(half, folder, every_kind=False):
     """Yields (frames, questions)."""
-    seed, footage = HALVES[half]
-    backgrounds = list(_backgrounds(np.random.default_rng(seed), [folder / name for name in footage]))
-    for drawing, count in _CLIPS.items():
-        generator = np.random.default_rng([seed, *drawing.__name__.encode()])
-        for number, background in zip(range(count), itertools.cycle(backgrounds)):
-            frames = background.copy()
-            asked = drawing(frames, generator.permutation(list(COLOURS)).tolist(), generator)
-            name = f"{half}/{drawing.__name__}-{number}"
-            if asked := [each for each in asked if every_kind or each[0] not in _AT_CHANCE]:
-                yield frames, [Question(name, f"{q} Answer with one word.", a, c, kind) for kind, q, a, c in asked]
+    drawings = [("order", order, 32), ("things", things, 18), ("motion", motion, 12)]
+    drawings.append(("photo", partial(photo, folder=folder), 16))
+    for seed, footage in HALVES[half].items():
+        backgrounds = list(_backgrounds(np.random.default_rng(seed), [folder / name for name in footage]))
+        for title, drawing, count in drawings:
+            generator = np.random.default_rng([seed, *title.encode()])
+            for number, background in zip(range(count), itertools.cycle(backgrounds)):
+                frames, name = background.copy(), f"{seed}/{title}-{number}"
+                asked = drawing(frames, generator.permutation(list(COLOURS)).tolist(), generator)
+                if asked := [each for each in asked if every_kind or each[0] not in _AT_CHANCE]:
+                    yield frames, [Question(name, f"{q} Answer with one word.", a, c, kind) for kind, q, a, c in asked]

@@ -113,7 +113,7 @@ class Processor:
             if others := {modality: each for modality, each in items.items() if modality != "video" and len(each)}:
                 _outputs(result).update(_outputs(process(_items(others), options)))
         if budget and PIXELS in _outputs(result):
-            planned = self._plan(_outputs(result), Budget.from_json(budget), None if videos is None else self._levels)
+            planned = self._plan(_outputs(result), Budget.from_json(budget), videos)
             # In a list of its own, a tensor is not copied into a batch.
             for field, tensors in zip(self._fields, zip(*planned, strict=True), strict=True):
                 _outputs(result)[field] = [[tensor] for tensor in tensors]
@@ -128,8 +128,8 @@ class Processor:
         """The videos, if they can stay 8-bit until the worker."""
         raise NotImplementedError
 
-    def _plan(self, outputs: Any, budget: Budget, levels: torch.Tensor | None) -> list[tuple[torch.Tensor, ...]]:
-        """The `_fields` of each video."""
+    def _plan(self, outputs: Any, budget: Budget, as_bytes: Any) -> list[tuple[torch.Tensor, ...]]:
+        """The `_fields` of each video. `as_bytes` is what `_as_bytes` gave, or None."""
         raise NotImplementedError
 
 

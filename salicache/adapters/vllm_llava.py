@@ -55,11 +55,12 @@ class _Processor(vllm_base.Processor):
         views = [vllm_pruning.interleaved(frames) for frames in videos.get_all()]
         return None if any(view is None for view in views) else _videos(views)
 
-    def _plan(self, outputs: Any, budget: Budget, levels: torch.Tensor | None) -> list[tuple[torch.Tensor, ...]]:
+    def _plan(self, outputs: Any, budget: Budget, as_bytes: Any) -> list[tuple[torch.Tensor, ...]]:
         geometry, videos, normalised = self._salicache.geometry, outputs[PIXELS], not self._model_normalises
         for pixels in videos:  # in the worker, a wrong size would stop the engine
             if tuple(pixels.shape[1:]) != (3, geometry.image_size, geometry.image_size):
                 raise InputError(f"The processed frames are {tuple(pixels.shape[1:])}; leave their size to the model.")
+        levels = None if as_bytes is None else self._levels
         return [vllm_pruning.plan(each, geometry, budget, normalised=normalised, levels=levels) for each in videos]
 
     def _get_prompt_updates(self, mm_items: Any, hf_processor_mm_kwargs: Any, out_mm_kwargs: Any) -> list[Any]:

@@ -6,7 +6,7 @@ The text after the video is numbered as if nothing had been pruned.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,8 +16,7 @@ from torch import Tensor
 from salicache.adapters.vllm_budget import Budget
 from salicache.adapters.vllm_pruning import Planned, packed, uploaded
 from salicache.errors import BudgetError
-from salicache.families.qwen2_5_vl import Native
-from salicache.geometry import Grid
+from salicache.geometry import Geometry, Grid
 from salicache.markers import skipped_markers
 from salicache.options import Options
 from salicache.planning import plan_video
@@ -51,16 +50,12 @@ def plan(
     placeholder: Sequence[int],
     video_token: int,
     time_step: float,
-    geometry: Native,
+    geometry: Geometry,
     budget: Budget,
-    *,
-    normalised: bool,
+    frames: Any,
     levels: Tensor | None,
 ) -> tuple[Planned, Placed]:
-    """From a processor's patches, and the tokens that stock vLLM would put in the video's place."""
-    frames = geometry.frames_of(patches, grid)
-    if patches.dtype == torch.uint8 or not normalised:
-        frames = frames.to(torch.uint8).permute(0, 2, 3, 1).contiguous()
+    """From a processor's patches, their frames, and the tokens that stock vLLM would put in the video's place."""
     result = plan_video(frames, geometry, budget.options, max_tokens=budget.max_tokens, grids=[grid])
     tokens = np.where(np.equal(placeholder, video_token), _VISUAL, placeholder)
     offsets = _offsets(tokens == _VISUAL, grid, time_step)

@@ -35,6 +35,10 @@ def _placed(item: Any) -> Placed:
     return Placed(*(item[name].data[0] for name in _PLACED))
 
 
+def _frames(video: Any) -> Any:
+    return video[0] if isinstance(video, tuple) else video
+
+
 class _Info:
     def get_mm_max_tokens_per_item(self: Any, seq_len: int, mm_counts: Mapping[str, int]) -> dict[str, int]:
         """The markers pass through the encoder's cache too."""
@@ -54,10 +58,9 @@ class _Processor(vllm_base.Processor):
     def _as_bytes(self, videos: Any) -> Any:
         if not isinstance(videos, _videos) or not len(videos):
             return None
-        frames = [each[0] if isinstance(each, tuple) else each for each in videos.get_all()]
-        return videos if all(vllm_pruning.interleaved(each) is not None for each in frames) else None
+        return videos if all(vllm_pruning.interleaved(_frames(each)) is not None for each in videos.get_all()) else None
 
-    def _plan(self, outputs: Any, budget: Budget, levels: Tensor | None) -> list[tuple[Tensor, ...]]:
+    def _plan(self, outputs: Any, budget: Budget, as_bytes: Any) -> list[tuple[Tensor, ...]]:
         geometry: Any = self._salicache.geometry
         config, shapes, merge = self.info.get_hf_config(), outputs["video_grid_thw"].tolist(), geometry.merge
         if outputs[PIXELS].shape[1] * merge**2 != 3 * geometry.frames_per_token * geometry.image_size**2:
@@ -72,8 +75,14 @@ class _Processor(vllm_base.Processor):
                 placeholder = [config.video_token_id] * (groups * grid.tokens)
                 seconds = float(outputs["second_per_grid_ts"][number]) if "second_per_grid_ts" in outputs else 1.0
                 time_step = seconds * config.vision_config.tokens_per_second
+            # Putting patches together again takes longer than the plan, so it reads the frames that they were cut from.
+            frames = None if as_bytes is None else _frames(as_bytes.get(number))
+            if frames is None or len(frames) != groups * geometry.frames_per_token:
+                frames = geometry.frames_of(patches, grid)
+                if patches.dtype == torch.uint8 or self._model_normalises:
+                    frames = frames.to(torch.uint8).permute(0, 2, 3, 1).contiguous()
             plan = partial(vllm_positions.plan, patches, grid, placeholder, config.video_token_id, time_step)
-            video, placed = plan(geometry, budget, normalised=not self._model_normalises, levels=levels)
+            video, placed = plan(geometry, budget, frames, None if as_bytes is None else self._levels)
             planned.append((*video, *placed))
         return planned
 

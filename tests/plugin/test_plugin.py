@@ -224,7 +224,7 @@ def planned_qwen(family, inputs, budget):
     geometry, (_, high, wide) = salicache.model_geometry(models.build(family)[0]), inputs.video_grid_thw[0].tolist()
     step = 2 * float(inputs.get("second_per_grid_ts", [0])[0])
     video = inputs.pixel_values_videos, Grid(high // 2, wide // 2), inputs.input_ids[0, 1:-1].tolist(), 3, step
-    return vllm_positions.plan(*video, geometry, budget, normalised=True, levels=None)
+    return vllm_positions.plan(*video, geometry, budget, geometry.frames_of(*video[:2]), None)
 
 
 @pytest.mark.parametrize("tokens", [30, 60, 150])

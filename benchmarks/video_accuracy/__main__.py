@@ -2,8 +2,8 @@
 
     python -m benchmarks.video_accuracy FOOTAGE_FOLDER --half reporting -o RESULT.json
 
-The folder holds the clips and photographs that clips.py names. A run goes on from the replies that RESULT.json already has, and
-`--features` keeps the vision tower's output between runs. Tune only on `--half tuning`.
+The folder holds the clips and photographs that clips.py names. A run goes on from the replies that RESULT.json
+already has, and `--features` keeps the vision tower's output between runs. Tune only on `--half tuning`.
 """
 
 import argparse
@@ -52,8 +52,8 @@ def main():
     parser.add_argument("--methods", nargs="+", help="only these, such as unpruned salicache evs")
     parser.add_argument("--every-kind", action="store_true", help="also the kinds that the model cannot answer")
     options = parser.parse_args()
-    model, processor = load_model(MODEL, dtype="bfloat16")
-    results = {"source": "measured", "model": MODEL, "half": options.half, "dtype": "bfloat16", "clips": {}}
+    model, processor = load_model(MODEL, dtype="float32")
+    results = {"source": "measured", "model": MODEL, "half": options.half, "dtype": "float32", "clips": {}}
     results = json.loads(options.output.read_text()) if options.output.exists() else results
     wanted, asked = groups(options.methods), []
     for frames, questions in clips.clips(options.half, options.footage, options.every_kind):

@@ -1,6 +1,7 @@
 """Clips of 8 frames with events drawn on them, and questions whose answers follow from the drawing."""
 
 import itertools
+import warnings
 from functools import partial
 
 import cv2
@@ -8,6 +9,7 @@ import numpy as np
 
 import salicache
 from salicache.evaluation.questions import Question
+from salicache.video import SparseSamplesWarning
 
 COLOURS = {"red": (225, 25, 25), "green": (25, 190, 40), "blue": (25, 60, 235), "yellow": (245, 225, 20)}
 FRAMES, SIZE, _PAN = 8, 512, 40
@@ -27,7 +29,8 @@ def _backgrounds(generator, footage):
     wide = cv2.resize(coarse, (SIZE + FRAMES * _PAN, SIZE), interpolation=cv2.INTER_CUBIC)
     yield np.stack([wide[:, frame * _PAN : frame * _PAN + SIZE] for frame in range(FRAMES)])
     for path in footage:
-        frames = salicache.read_video(path, FRAMES, decoder="cpu").frames
+        with warnings.catch_warnings(action="ignore", category=SparseSamplesWarning):
+            frames = salicache.read_video(path, FRAMES, decoder="cpu").frames
         yield np.stack([cv2.resize(frame, (SIZE, SIZE), interpolation=cv2.INTER_AREA) for frame in frames])
 
 

@@ -8,8 +8,7 @@ from transformers.video_utils import VideoMetadata
 from salicache.errors import InputError
 from salicache.families import adapter_for
 from salicache.video import Video
-
-_CLOCK_HZ = 1000  # processors compute times as index / fps, so a fine clock carries a variable frame rate
+from salicache.video.types import on_clock
 
 
 def prepare_inputs(model: Any, processor: Any, video: Video | None, question: str, **options: Any) -> Any:
@@ -32,13 +31,12 @@ def prepare_inputs(model: Any, processor: Any, video: Video | None, question: st
         options |= {"images": list(video.frames), "input_data_format": "channels_last"}
     elif video is not None:
         parts, video = [{"type": "video"}], video.grouped(adapter.geometry.frames_per_token)
-        frames, ticks = video.frames, [round(time_s * _CLOCK_HZ) for time_s in video.timestamps_s]
-        gap = (ticks[-1] - ticks[0]) / (len(ticks) - 1) if ticks[-1] > ticks[0] else _CLOCK_HZ
+        frames, clock = video.frames, on_clock(video.timestamps_s)
         if missing := -len(frames) % adapter.geometry.frames_per_token:
-            frames, ticks = frames[[*range(len(frames)), *[-1] * missing]], ticks + ticks[-1:] * missing
-        # Qwen2.5-VL takes the frames' spacing from their number and this total.
-        total = round(gap * len(ticks))
-        metadata = VideoMetadata(total, fps=_CLOCK_HZ, duration=video.duration_s, frames_indices=ticks)
+            clock["total_num_frames"] += round(clock["total_num_frames"] * missing / len(frames))
+            clock["frames_indices"] += clock["frames_indices"][-1:] * missing
+            frames = frames[[*range(len(frames)), *[-1] * missing]]
+        metadata = VideoMetadata(**clock, duration=video.duration_s)
         options |= {"videos": [[frames]], "video_metadata": [metadata], "do_sample_frames": False}
         options |= {"input_data_format": "channels_last"}
     chat = [{"role": "user", "content": [*parts, {"type": "text", "text": question}]}]

@@ -11,6 +11,7 @@ from transformers.utils import logging
 from salicache.errors import InputError
 from salicache.families import KNOWN_MODELS, adapter_for
 from salicache.options import Options
+from salicache.tensors import usable_device
 
 
 def load_model(name: str, device: str | None = None, dtype: str = "auto") -> tuple[Any, Any]:
@@ -19,11 +20,7 @@ def load_model(name: str, device: str | None = None, dtype: str = "auto") -> tup
     "auto" is bfloat16 on a GPU. On a CPU it is float32, with the vision tower, where most of the time goes,
     in bfloat16 if the CPU has instructions for that.
     """
-    try:
-        place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        torch.empty(0, device=place)
-    except (RuntimeError, AssertionError, ImportError):
-        raise InputError(f"The device {device!r} is not available; give cpu, or a GPU such as cuda:0.") from None
+    place = usable_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     precision = dtype if dtype != "auto" else "float32" if place.type == "cpu" else "bfloat16"
     if name.lower() in KNOWN_MODELS and not Path(name).exists():
         raise InputError(f"{name!r} is only a shape; give a Hub id, as in {KNOWN_MODELS[name.lower()].hub_id}.")

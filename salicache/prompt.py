@@ -27,6 +27,7 @@ class Pruner:
 
     def __init__(self, adapter: Adapter, options: Options) -> None:
         selector(options.selector)
+        adapter.check(options)
         self.adapter = adapter
         self.options = options
 

@@ -9,6 +9,15 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from salicache.errors import InputError
+
+
+def usable_device(device: Any) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError, TypeError):
+        raise InputError(f"The device {device!r} is not available; give cpu, or a GPU such as cuda:0.") from None
+
 
 def upload(values: Any, device: torch.device) -> Tensor:
     """A plain copy to a GPU waits for all queued work, which would leave the GPU idle after the vision tower."""

@@ -118,8 +118,7 @@ async def measure(
         for name in [*sides]:
             await section(clip, "first-token", name, min(count, 3), output_tokens=1)
             await section(clip, "kv", name)
-            if not number:
-                await section(clip, "alone", name, min(count, 6))
+            await section(clip, "alone", name, min(count, 6))
     for server in [*servers.values()][:1]:
         await results.attempt(f"{shape}/idle", server.idle())
 

@@ -2,8 +2,8 @@
 
     python -m benchmarks.vllm_video.report RESULTS.json [CLIP.mp4...]
 
-The quotes need the clips. They use a profile derived from the model's config and the default price of the vision
-tower, so nothing in them is fitted to the run. What the run did not finish is left out.
+The quotes need the clips. They use a profile derived from the model's config and the gateway's default prices for the
+vision tower and the decoder, so nothing in them is fitted to the run. What the run did not finish is left out.
 """
 
 import argparse
@@ -52,6 +52,7 @@ def quotes(environment: Json, shape: str, clip: Path, side: str, runs: dict[str,
         config = Path(__file__).parents[2] / "measurements/models" / _LANGUAGE_MODELS[shape]
         save_profile(derive_profile(config, gpu), path := Path(folder, "profile.json"))
         video = {"model": shape, "pruning": "plugin", "keep": environment["keep"] if "plugin" in side else 1}
+        video["engine_decoder"] = "nvdec" if side == "plugin" else "cpu"
         gateway = site.gateway(site.engine(), name=MODEL, profile=str(path), tokenizer=EMBEDDED_MODEL, video=video)
         for kind in sorted(runs.keys() & {"load", "alone"}):
             run = runs[kind]

@@ -26,7 +26,7 @@ class Backend:
     def load_bytes(cls, data: bytes, num_frames: int = -1, **options: Any) -> tuple[Any, dict[str, Any]]:
         from salicache.video import decoding
         from salicache.video.container import Index
-        from salicache.video.types import Limits, Request
+        from salicache.video.types import Limits, Request, on_clock
 
         family = FAMILIES[cls.geometry.family].vllm if cls.geometry else None
         sampler = stock.VIDEO_LOADER_REGISTRY.load(family.sampler if family else "opencv")
@@ -35,9 +35,11 @@ class Backend:
         defaults = inspect.signature(sampler.load_bytes).parameters
         fps, longest_s = (options.pop(name, defaults[name].default) for name in ("fps", "max_duration"))
         source, numbers = None, []
+        noted_s: tuple[float, ...] = ()
 
         def choose(index: Index) -> list[int]:
-            nonlocal source, numbers
+            nonlocal source, numbers, noted_s
+            noted_s = index.noted_s
             source = stock.VideoSourceMetadata(len(index.shown_s), index.fps, len(index.shown_s) / index.fps)
             target = stock.VideoTargetMetadata(num_frames, fps, longest_s)
             try:
@@ -55,7 +57,10 @@ class Backend:
         _log.info_once("A video was decoded by %s.", video.decoder)
         places = np.minimum(np.unique(numbers, return_inverse=True)[1], len(video.frames) - 1)
         frames = video.frames if len(places) == len(video.frames) else video.frames[places]
-        return frames, sampler.create_hf_metadata(source=source, valid_frame_indices=numbers, video_backend=CPU_BACKEND)
+        metadata = sampler.create_hf_metadata(source=source, valid_frame_indices=numbers, video_backend=CPU_BACKEND)
+        if noted_s:
+            metadata |= on_clock([noted_s[number] for number in numbers]) | {"do_sample_frames": False}
+        return frames, metadata
 
     @classmethod
     def _size(cls, width: int, height: int, frames: int) -> tuple[int, int]:

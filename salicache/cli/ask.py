@@ -8,7 +8,6 @@ import click
 from salicache.cli import common
 from salicache.cli.reading import Reader, reader_options
 from salicache.errors import InputError
-from salicache.families import model_geometry
 from salicache.options import resolve_options
 
 
@@ -46,7 +45,7 @@ def command(
     options = resolve_options(**chosen)
     if overlay:
         check_target(overlay, Path(path))
-    geometry = model_geometry(model_name)  # refuses an unsupported model before its weights are fetched
+    geometry = common.checked_geometry(model_name, options)
     video = reader.read(path, geometry)
 
     common.progress(f"Loading {model_name}")
@@ -56,7 +55,7 @@ def command(
     model, processor = load_model(model_name, device, dtype)
     inputs = prepare_inputs(model, processor, video, question)
     positions = geometry.positions(video.width, video.height, len(video.frames)) + max_new_tokens
-    warnings = common.warn_of_context(positions, geometry.context)
+    warnings = reader.warnings(video) + common.warn_of_context(positions, geometry.context)
     common.progress(f"Answering from {len(video.frames)} frames")
     with pruning(model, preset=at_most_16_bits(options, model)) as session:
         sequences = model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False, use_cache=True)

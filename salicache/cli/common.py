@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 import click
 
 from salicache.errors import InputError
+from salicache.families import FAMILIES, model_geometry
 from salicache.geometry import Geometry
-from salicache.options import PRESETS, parse_size
+from salicache.options import PRESETS, Options, parse_size
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 LONGEST_SIDE = 1344  # frames are shrunk to this as they are decoded, unless the model looks closer
@@ -25,6 +26,13 @@ def together(*decorators: Callable[[Any], Any]) -> Callable[[_F], _F]:
         return function
 
     return apply
+
+
+def checked_geometry(model_name: str, options: Options) -> Geometry:
+    """Refuses an unsupported model or option before the weights are fetched."""
+    geometry = model_geometry(model_name)
+    FAMILIES[geometry.family].adapter.check(options)
+    return geometry
 
 
 def longest_side(geometry: Geometry, frames: int) -> int:

@@ -12,7 +12,6 @@ from salicache.cli import common
 from salicache.cli.reading import Reader, reader_options
 from salicache.errors import InputError
 from salicache.evaluation.questions import Question, read_questions, score
-from salicache.families import model_geometry
 from salicache.options import PRESETS, Options, resolve_options
 
 if TYPE_CHECKING:
@@ -81,7 +80,7 @@ def command(
     paths = paths or tuple(dict.fromkeys(each.video for each in questions))
     for path in paths:  # so that the last file cannot fail after minutes of work on the others
         replace(reader, sample="even").read(path, None)
-    geometry = model_geometry(model_name)
+    geometry = common.checked_geometry(model_name, options)
 
     common.progress(f"Loading {model_name}")
     from salicache.evaluation.methods import methods

@@ -63,7 +63,7 @@ def command(path: str, model: str, reader: Reader, overlay: Path | None, as_json
         "kv_dtype": "+".join(["float16", *packed]),
         "positions": positions,
         "decoder": video.decoder,
-        "warnings": common.warn_of_context(positions, geometry.context),
+        "warnings": reader.warnings(video) + common.warn_of_context(positions, geometry.context),
         "source": "derived",
     }
     if overlay:
@@ -72,7 +72,8 @@ def command(path: str, model: str, reader: Reader, overlay: Path | None, as_json
     if as_json:
         common.print_json(figures)
         return
-    click.echo(f"{path}: {video.width}x{video.height}, {video.duration_s:.1f} s, for {model} (derived from its shape)")
+    length = f"{reader.start_s or 0:.1f} to " * bool(reader.start_s or reader.end_s) + f"{video.duration_s:.1f} s"
+    click.echo(f"{path}: {video.width}x{video.height}, {length}, for {model} (derived from its shape)")
     click.echo(f"  Frames         {count} sampled, {figures['frames_encoded']} encoded")
     if reader.sample == "change":
         click.echo(f"  Times          {' '.join(f'{time_s:.1f}' for time_s in video.timestamps_s)} s")

@@ -23,7 +23,7 @@ _PROGRESS_EVERY_S = 2
 def _seconds(context: click.Context, parameter: click.Parameter, value: str | None) -> float | None:
     if value is None:
         return None
-    if not re.fullmatch(r"([0-9]{1,9}:){0,2}[0-9]{1,12}(\.[0-9]+)?", value):
+    if not re.fullmatch(r"[0-9]{1,12}(:[0-5]?[0-9]){0,2}(\.[0-9]+)?", value):
         raise click.BadParameter(f"{value!r} is not a time; give seconds, MM:SS or H:MM:SS.")
     return sum(float(part) * 60.0**place for place, part in enumerate(reversed(value.split(":"))))
 
@@ -80,6 +80,11 @@ class Reader:
         for warning in caught if geometry else ():
             common.progress(f"Warning: {warning.message}")
         return video.grouped(span)
+
+    def warnings(self, video: "Video") -> list[str]:
+        from salicache.video import sparse_gap_s
+
+        return ["samples_sparse"] * (self.sample == "even" and sparse_gap_s(video, self.frames, self.start_s or 0) > 0)
 
 
 class _Progress:

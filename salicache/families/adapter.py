@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from salicache.errors import InputError
 from salicache.geometry import Geometry, Grid
+from salicache.options import Options
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -92,7 +93,12 @@ class Adapter(ABC):
 
     def encode_changes(self, clip: Clip, frames: Sequence[int], thumbnails: NDArray[np.float32]) -> Tensor:
         """The same, from only the patches that changed; see `salicache.partial_tower`."""
-        raise InputError("partial_tower works with LLaVA-OneVision and SmolVLM2 only; leave it off for this model.")
+        raise NotImplementedError
+
+    @classmethod
+    def check(cls, options: Options) -> None:
+        if options.partial_tower and cls.encode_changes is Adapter.encode_changes:
+            raise InputError("partial_tower works with LLaVA-OneVision and SmolVLM2 only; leave it off for this model.")
 
     def _options(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         return {key: inputs[key] for key in self.option_keys if inputs.get(key) is not None}

@@ -1,6 +1,7 @@
 """Which frames repeat the last one kept."""
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from salicache.signals import Signals
@@ -9,7 +10,9 @@ from salicache.signals.change import WHOLLY_NEW, Cells, Clock, relit, strength
 from salicache.signals.flow import CELLS, SIZE
 
 _CAMERA_LIMIT = 0.02  # a shift by this share of the picture shows enough that is new to encode the frame
-_SLOW_LIGHT = 0.01  # of full scale, from one frame to the next; a quicker change of light is an event
+# A step of light from one frame to the next, of full scale. One between these is slow if it is part of a trend.
+_SLOW_LIGHT, _SUDDEN_LIGHT = 0.01, 0.1
+_TREND_STEPS, _UNEVEN = 2, 4  # the steps on each side that show a trend, and how much larger than theirs one may be
 
 
 class Repeats:
@@ -27,16 +30,21 @@ class Repeats:
         """
         self._clock.watch(np.abs(signals.drift[1:][~signals.cut[1:]]).max(1))
         zone = self._clock.zone()
-        steps = strength(signals.drift, zone)
+        steps, light = strength(signals.drift, zone), signals.drift.mean((1, 2, 3))
+        slow = _is_slow(light)
         shares = np.full(len(steps) - 1, np.nan)
         for frame in range(1, len(steps)):
             self._camera += signals.camera[frame]
             level, shift = steps[frame], self._camera
-            if self._kept is not None and not signals.cut[frame]:
-                self._light_is_slow &= bool(abs(signals.drift[frame].mean()) <= _SLOW_LIGHT)
+            in_trend = slow[frame] and abs(light[frame]) > _SLOW_LIGHT
+            cut = signals.cut[frame] and not in_trend
+            if in_trend and self._kept is None:
+                self._kept = signals.colour[frame - 1].copy()
+            if self._kept is not None and not cut:
+                self._light_is_slow &= bool(slow[frame])
                 difference, shift = self._since(self._kept, signals.colour[frame])
                 level = strength(difference, zone)
-            if signals.cut[frame] or level.max() >= self._threshold or np.abs(shift).max() >= _CAMERA_LIMIT:
+            if cut or level.max() >= self._threshold or np.abs(shift).max() >= _CAMERA_LIMIT:
                 changed = np.minimum(level, WHOLLY_NEW).mean() / WHOLLY_NEW + np.abs(shift).sum()
                 shares[frame - 1] = 1.0 if signals.cut[frame] else min(1.0, changed)
                 self._kept, self._camera, self._light_is_slow = None, np.zeros(2, np.float32), True
@@ -52,3 +60,10 @@ class Repeats:
             before = shrink(view, CELLS)
             options.append((now - (relit(before, now) if self._light_is_slow else before), shift))
         return min(options, key=lambda option: float(np.abs(option[0]).mean()))
+
+
+def _is_slow(light: NDArray[np.float32]) -> NDArray[np.bool_]:
+    """Frames have no times here, and a dusk takes large steps between far-apart ones. A switch takes one or two."""
+    around = sliding_window_view(np.pad(light, _TREND_STEPS), 2 * _TREND_STEPS + 1) * np.sign(light)[:, None]
+    trend = np.sort(np.delete(around, _TREND_STEPS, 1))[:, -2].clip(0)
+    return np.asarray(np.abs(light) <= np.minimum(_SLOW_LIGHT + _UNEVEN * trend, _SUDDEN_LIGHT))

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ __all__ = ["Limits", "Video", "iter_frames", "read_video"]
 
 Source = str | os.PathLike[str] | bytes | Frame | Sequence[Any]
 SAMPLES = ("even", "change")
-_SPARSE_S = 10  # even samples further apart than this miss most of what people would call an event
+_SPARSE_S = 2  # a person can cross the picture in this time
 
 
 class SparseSamplesWarning(UserWarning):
@@ -35,7 +36,7 @@ def read_video(
     max_side: int | None = None,
     fps: float = 1.0,
     sample: str = "even",
-    start_s: float = 0.0,
+    start_s: float | None = None,
     end_s: float | None = None,
     progress: Callable[[float], None] | None = None,
     decoder: str = "auto",
@@ -56,12 +57,16 @@ def read_video(
     if decoder not in ("auto", "cpu"):
         raise InputError(f"decoder is {decoder!r}; give auto or cpu.")
     _check(fps, max_side)
+    if device is not None:
+        from salicache.tensors import usable_device
+
+        device = usable_device(device)
     request = Request(
         int(frames),
         limits or Limits(),
         lambda width, height, _: fit_within(width, height, max_side),
         sample,
-        Span(start_s, math.inf if end_s is None else end_s),
+        Span(0.0 if start_s is None else start_s, math.inf if end_s is None else end_s),
         progress or (lambda share: None),
         decoder == "auto",
         device,
@@ -73,8 +78,7 @@ def read_video(
     else:
         video = _read_images(stills.Images(source, request.limits), fps, request)
     video = replace(video, scattered=sample == "change")
-    gap_s = (video.duration_s - start_s) / frames
-    if sample == "even" and len(video.frames) == frames and gap_s > _SPARSE_S:
+    if sample == "even" and (gap_s := sparse_gap_s(video, frames, request.span.start_s)):
         message = f"The samples are {gap_s:,.0f} s apart, so a shorter event can be missed"
         warnings.warn(f'{message}; sample="change" (--sample change) looks for events.', SparseSamplesWarning, 2)
     if device is None:
@@ -84,18 +88,25 @@ def read_video(
     return replace(video, frames=torch.as_tensor(video.frames, device=device))
 
 
+def sparse_gap_s(video: Video, frames: int, start_s: float = 0.0) -> float:
+    """How far apart even samples are, if an event can fall between two; otherwise 0. `frames` were asked for."""
+    gap_s = (video.duration_s - start_s) / frames
+    return gap_s if len(video.frames) == frames and gap_s > _SPARSE_S else 0.0
+
+
 def _read_images(images: stills.Images, fps: float, request: Request) -> Video:
     end_s = min(len(images) / fps, request.span.end_s)
     request.limits.check_duration(images.name, request.span.length_s(end_s))
     times_s = request.span.within(images.name, np.arange(len(images)) / fps, len(images) / fps)
     offset = round(times_s[0] * fps)
+    events: tuple[int, ...] = ()
     if request.sample == "change" and request.frames < len(times_s):
         changes = Changes()
         for index in range(0, len(times_s), max(1, int(LOOK_S * fps))):
             changes.look(times_s[index], resized(images[offset + index], (CELLS, CELLS)))
             request.progress(index / len(times_s))
         request.progress(1.0)
-        indices = changes.choose(times_s, end_s, request.frames)
+        indices, events = changes.choose(times_s, end_s, request.frames)
     else:
         indices = sample_indices(times_s, end_s, request.frames)
     first = images[offset + indices[0]]
@@ -103,7 +114,7 @@ def _read_images(images: stills.Images, fps: float, request: Request) -> Video:
     size = request.size(width, height, len(indices))
     request.limits.check_memory(images.name, len(indices), *size)
     pixels = np.stack([resized(first, size), *(resized(images[offset + index], size) for index in indices[1:])])
-    return Video(pixels, tuple(times_s[indices].tolist()), width, height, end_s)
+    return Video(pixels, tuple(times_s[indices].tolist()), width, height, end_s, events=events)
 
 
 def iter_frames(
@@ -130,7 +141,7 @@ def iter_frames(
 
 
 def _check(fps: float, max_side: int | None) -> None:
-    if not 0 < fps < float("inf"):
+    if not (isinstance(fps, Real) and 0 < fps < math.inf):
         raise VideoError(f"fps is {fps!r}; give a number above 0.")
-    if max_side is not None and max_side < 1:
+    if max_side is not None and not (isinstance(max_side, Real) and max_side >= 1):
         raise VideoError(f"max_side is {max_side!r}; give a number of pixels, 1 or more.")

@@ -49,11 +49,12 @@ class Changes:
         self._reference += np.minimum(np.maximum(difference, -_LIGHT_STEP), _LIGHT_STEP)
         np.copyto(self._reference, now, where=changed)
 
-    def choose(self, times_s: NDArray[np.float64], end_s: float, count: int) -> list[int]:
-        """`count` ascending indices of `times_s`: first the changes, then the middles of the widest gaps."""
+    def choose(self, times_s: NDArray[np.float64], end_s: float, count: int) -> tuple[list[int], tuple[int, ...]]:
+        """`count` ascending indices of `times_s`, and `Video.events` among them. The rest fill the widest gaps."""
         self._clock.watch(self._steps[: self._looks % _BATCH])
         events_s = self._events(count - int(count * _SPAN_SHARE))
-        chosen = {int(np.abs(times_s - time_s).argmin()) for time_s in events_s}
+        events = dict.fromkeys(int(np.abs(times_s - time_s).argmin()) for time_s in events_s)
+        chosen = set(events)
         edges = np.array([times_s[0], *sorted(times_s[list(chosen)]), end_s])
         firsts = np.searchsorted(times_s, edges)
         free = np.diff(firsts) - (np.arange(len(edges) - 1) > 0)
@@ -64,7 +65,8 @@ class Changes:
             first = firsts[gap + 1] - free[gap]
             spread = sample_indices(times_s[first : firsts[gap + 1]], edges[gap + 1], shares[gap])
             chosen.update(int(first + index) for index in spread)
-        return sorted(chosen)
+        indices = sorted(chosen)
+        return indices, tuple(map(indices.index, events))
 
     def _note(
         self, time_s: float, now: NDArray[np.float32], difference: NDArray[np.float32], changed: NDArray[np.bool_]

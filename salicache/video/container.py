@@ -3,6 +3,7 @@
 import io
 import math
 import os
+import re
 import threading
 import time
 from array import array
@@ -20,6 +21,8 @@ from salicache.errors import LimitError, VideoError
 from salicache.video.types import Limits, Span
 
 File = str | os.PathLike[str] | bytes
+# The gateway sends the frames that it chose at one a second, with a comment of this and then their true times.
+TIMES_NOTE = "salicache times: "
 
 # Self-contained formats only: no HLS, DASH, concat, SDP, IMF or image sequence.
 _CONTAINERS = "mov,matroska,avi,gif,apng,mpegts,mpeg,flv,ogg,asf,ivf,mxf,nut,dv,gxf,wtv,rm,dhav"
@@ -102,6 +105,7 @@ class Index:
     timed: bool  # False where packets have no usable time, and frames are counted instead
     codec: str
     fps: float  # on average
+    noted_s: tuple[float, ...] = ()  # where the file has a `TIMES_NOTE`
 
 
 def deadline_of(limits: Limits) -> float:
@@ -197,7 +201,15 @@ def index_packets(file: Open, span: Span) -> Index:
     elif file.is_joinable:
         shown[: keys.argmax()] = False  # a recording may begin between two keyframes
     shown_s, fps = span.within(file.name, np.unique(times_s[shown]), end_s), file.stream.average_rate or 1 / frame_s
-    return Index(times_s, keys, shown_s, min(end_s, span.end_s), timed, file.stream.codec_context.name, float(fps))
+    codec, noted_s = file.stream.codec_context.name, _noted_s(file.container.metadata.get("comment", ""), len(shown_s))
+    return Index(times_s, keys, shown_s, min(end_s, span.end_s), timed, codec, float(fps), noted_s)
+
+
+def _noted_s(comment: str, frames: int) -> tuple[float, ...]:
+    if not re.fullmatch(TIMES_NOTE + r"(?:[0-9]{1,6}\.[0-9]{3}(?: |$))+", comment):
+        return ()
+    times_s = tuple(sorted(map(float, comment.removeprefix(TIMES_NOTE).split())))
+    return times_s if len(times_s) == frames else ()
 
 
 def _refuse_reference(url: str, flags: int, options: dict[str, str]) -> NoReturn:

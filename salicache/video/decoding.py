@@ -38,15 +38,16 @@ def read(source: File, request: Request, choose: Callable[[Index], list[int]] | 
     reopen = partial(opened, source, request.limits, deadline_of(request.limits))
     with reopen() as file:
         index = index_packets(file, request.span)
+    events: tuple[int, ...] = ()
     if choose:
         chosen = choose(index)
     elif request.sample == "change" and request.frames < len(index.shown_s):
-        chosen = _scan(reopen, index, request).choose(index.shown_s, index.end_s, request.frames)
+        chosen, events = _scan(reopen, index, request).choose(index.shown_s, index.end_s, request.frames)
     else:
         chosen = sample_indices(index.shown_s, index.end_s, request.frames)
     video = _decoded(reopen, index, index.shown_s[chosen], request)
     _log.info("%s: %d frames of %s, decoded by %s.", file.name, len(video.frames), index.codec, video.decoder)
-    return video
+    return replace(video, events=tuple(frame for frame in events if frame < len(video.frames)))
 
 
 def _decoded(reopen: _Opener, index: Index, targets: NDArray[np.float64], request: Request) -> Video:

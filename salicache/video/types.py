@@ -1,8 +1,9 @@
 """A decoded video, the limits on reading one, and which frames to sample."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import cv2
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from salicache.errors import LimitError, VideoError
 
 Frame = NDArray[np.uint8]
+_CLOCK_HZ = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +28,7 @@ class Video:
     decoder: str = "cpu"  # or "nvdec"
     packets: int = 0  # of the file, that had to go through the decoder
     scattered: bool = False  # the frames were chosen one by one, so neighbours may have nothing to do with each other
+    events: tuple[int, ...] = ()  # the frames that a scan took for a change, the rarest change first
 
     def grouped(self, span: int) -> "Video":
         """For a model that gives `span` frames one time and one set of tokens: a scattered frame fills a group."""
@@ -33,7 +36,8 @@ class Video:
             return self
         order = np.arange(len(self.frames)).repeat(span).tolist()
         times_s = tuple(self.timestamps_s[index] for index in order)
-        return replace(self, frames=self.frames[order], timestamps_s=times_s, scattered=False)
+        events = tuple(frame * span for frame in self.events)
+        return replace(self, frames=self.frames[order], timestamps_s=times_s, scattered=False, events=events)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +84,8 @@ class Span:
     end_s: float = math.inf
 
     def __post_init__(self) -> None:
+        if not (isinstance(self.start_s, Real) and isinstance(self.end_s, Real)):
+            raise VideoError(f"The range is from {self.start_s!r} to {self.end_s!r}; give numbers of seconds.")
         if not 0 <= self.start_s < self.end_s:
             raise VideoError(
                 f"The range is from {self.start_s:g} s to {self.end_s:g} s; start at 0 or later, and before the end."
@@ -121,6 +127,14 @@ def sample_indices(times_s: NDArray[np.floating], end_s: float, count: int) -> l
     shown = np.searchsorted(times_s, middles + 1e-9, side="right") - 1
     # A frame that is held for long would be picked twice; later picks move on, as far as the end allows.
     return [int(index) for index in np.minimum(np.maximum.accumulate(shown - steps), total - count) + steps]
+
+
+def on_clock(times_s: Sequence[float]) -> dict[str, Any]:
+    """A processor's metadata for frames at these times, which it computes as index / fps, however uneven they are."""
+    ticks = [round(time_s * _CLOCK_HZ) for time_s in times_s]
+    gap = (ticks[-1] - ticks[0]) / (len(ticks) - 1) if ticks[-1] > ticks[0] else _CLOCK_HZ
+    # Qwen2.5-VL takes the frames' spacing from their number and the total.
+    return {"total_num_frames": round(gap * len(ticks)), "fps": _CLOCK_HZ, "frames_indices": ticks}
 
 
 def fit_within(width: int, height: int, max_side: int | None) -> tuple[int, int]:

@@ -127,6 +127,7 @@ class VideoSettings(Settings):
     max_kv_bytes: Bytes | None = None
     frame_tokens: Count | None = None
     frame_joules: Positive | None = None
+    engine_decoder: Literal["cpu", "nvdec"] = "cpu"
     hosts: tuple[Annotated[str, AfterValidator(_host)], ...] = ()
     max_videos: Count = 4
     max_bytes: Bytes = 24 * 2**20

@@ -1,7 +1,10 @@
 """Video through a real gateway, with real decoding processes, to a stand-in engine."""
 
+import io
 import json
+import re
 
+import av
 import cv2
 import numpy as np
 import pytest
@@ -9,6 +12,7 @@ from click.testing import CliRunner
 
 import salicache
 import sweetspot
+from salicache.video.container import TIMES_NOTE
 from serving.preparing.video.costs import JOULES_PER_FLOP, WAIT_S_PER_DECODED_PIXEL, WAIT_S_PER_FRAME
 from sweetspot.cli.keys import command as keys
 from tests.plugin.videos import BUSY, SCENES, STILL, chat, file_of, mp4
@@ -17,7 +21,7 @@ from tests.video import clips
 FRAME_TOKENS, TOKEN_BYTES = 196, 57_344
 ONEVISION = {"model": "llava-onevision-7b", "frame_joules": 2}
 PLUGIN = ONEVISION | {"pruning": "plugin"}
-WAIT_S = 16 * (WAIT_S_PER_FRAME + 160 * 120 * WAIT_S_PER_DECODED_PIXEL)
+WAIT_S = 16 * (WAIT_S_PER_FRAME + 160 * 120 * WAIT_S_PER_DECODED_PIXEL["cpu"])
 WAITING_JOULES = WAIT_S * sweetspot.load_profile(sweetspot.DEFAULT_PROFILE).idle_watts  # of BUSY, alone
 
 
@@ -86,6 +90,35 @@ def test_sampling_by_change_sends_a_brief_event_that_even_samples_miss(site, eng
     site.gateway(engine, video=settings | {"sample": "change"}).chat(chat(file))
     video, times, _ = sent(engine)
     assert " 51," in times["text"] and len(salicache.read_video(file_of(video)).frames) <= 4
+
+
+@pytest.mark.parametrize("pruning", ["frames", "plugin"])
+@pytest.mark.parametrize("model", ["llava-onevision-7b", "qwen3-vl-8b"])
+def test_a_tight_limit_keeps_the_event_that_the_scan_found(site, engine, tmp_path, model, pruning):
+    times_s = np.arange(0, 120, 0.5)
+    frames = clips.watched(times_s, [11], (160, 90), lambda time_s: clips.texture(3, 160, 90) // 2 + int(time_s))
+    file = clips.write(tmp_path / "a.mp4", list(frames), times_s).read_bytes()
+    gateway = site.gateway(engine, video={"model": model, "pruning": pruning, "frames": 12, "sample": "change"})
+    tokens = 34 + (16 if pruning == "plugin" else salicache.model_geometry(model).tokens_per_frame(160, 90, 12))
+    limit = {"x-sweetspot-max-kv-bytes": str(tokens * salicache.model_geometry(model).kv_bytes_per_token)}
+    reply = gateway.post("/v1/chat/completions", {"messages": chat(file)}, limit)
+    assert reply.status == 200, reply.data
+    video, times, _ = sent(engine)
+    sent_s = [float(each) for each in re.findall(r"[\d.]*\d", times["text"])]
+    assert 11 in sent_s and len(sent_s) <= 2
+    with av.open(io.BytesIO(file_of(video))) as container:
+        assert [*map(float, container.metadata["comment"].removeprefix(TIMES_NOTE).split())] == sent_s
+
+
+def test_an_engine_with_nvdec_is_quoted_a_shorter_wait(site, engine):
+    cpu, nvdec = (
+        site.gateway(engine, video=PLUGIN | {"engine_decoder": decoder})
+        .post("/v1/energy/quote?concurrency=1", {"messages": chat(BUSY.repeat(4, 1).repeat(4, 2)), "max_tokens": 1})
+        .json["energy_joules"]
+        for decoder in ("cpu", "nvdec")
+    )
+    saved_s = 16 * 640 * 480 * (WAIT_S_PER_DECODED_PIXEL["cpu"] - WAIT_S_PER_DECODED_PIXEL["nvdec"])
+    assert cpu - nvdec == pytest.approx(WAITING_JOULES * saved_s / WAIT_S, rel=0.05)
 
 
 def test_a_lone_video_is_quoted_the_gpu_s_wait_for_its_decoder(site, engine):

@@ -1,5 +1,6 @@
 """Qwen-VL in real vLLM, beside stock vLLM and transformers. Skipped where vLLM is not installed."""
 
+import base64
 import importlib.metadata
 import importlib.util
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import pytest
 import transformers as tf
 
 import salicache
+from serving.preparing.video import worker
 from tests.plugin import servers
 from tests.plugin.test_real_vllm import cached_tokens, image, prompt_tokens, same
 from tests.plugin.videos import BUSY, SCENES, STILL, chat, mp4
@@ -98,6 +100,18 @@ def test_cached_and_concurrent_requests_keep_their_positions(pair):
 def test_a_bad_video_gets_a_400(pair):
     for data in (b"not a video", mp4(BUSY)[:2000]):
         assert pair.plugin.chat(chat(data))["status"] == 400
+
+
+def test_frames_that_the_gateway_chose_are_labelled_with_their_true_times(pair):
+    if pair.family != "qwen3_vl":
+        pytest.skip("only Qwen3-VL labels its frames")
+    pictures = [worker._jpeg(frame) for frame in BUSY[:4]]
+
+    def tokens(times_s):
+        file = worker.pack({"pictures": pictures, "width": 160, "height": 120, "times_s": times_s})["video"]
+        return prompt_tokens(pair.plugin.chat(chat(base64.b64decode(file)), {"keep": 1}))
+
+    assert tokens([1, 1, 3000, 3000]) == tokens([1, 1, 3, 3]) + 3  # a token for each digit
 
 
 def test_the_gateway_s_count_is_the_engine_s(pair, request):

@@ -199,6 +199,18 @@ def test_limits_ranges_and_fps(run, clip):
     figures = run("prune", clip, "--max-duration", 1, "--start", "0:01", "--end", 2, "--frames", 2, "--json")[1]
     assert figures["timestamps_s"] == [1.2, 1.7]
     assert "has its own clock" in run("prune", clip, "--fps", 2)[2]
+    assert "is not a time" in run("prune", clip, "--start", "1:99")[2]
+
+
+@pytest.mark.parametrize(("sample", "warnings"), [("even", ["samples_sparse"]), ("change", [])])
+def test_sparse_samples_are_a_warning_in_json(run, tmp_path, sample, warnings):
+    path = clips.write(tmp_path / "a.mp4", clips.busy(12), range(12))
+    assert run("prune", path, "--frames", 4, "--sample", sample, "--json")[1]["warnings"] == warnings
+
+
+def test_a_partial_tower_for_qwen_is_refused_before_the_weights_are_read(run, clip):
+    status, _, error = run("ask", clip, "what", "--model", "qwen3-vl-8b", "--partial-tower")
+    assert (status, "partial_tower works with" in error, "Loading" in error) == (2, True, False)
 
 
 def test_evals_answers_are_those_of_generate(run, clip, saved):

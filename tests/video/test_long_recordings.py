@@ -30,7 +30,7 @@ def scanned(times_s, frames, count):
     changes = Changes()
     for time_s, frame in zip(times_s, frames, strict=True):
         changes.look(time_s, cv2.resize(frame, (32, 32), interpolation=cv2.INTER_AREA))
-    return times_s[changes.choose(times_s, times_s[-1] + 0.5, count)]
+    return times_s[changes.choose(times_s, times_s[-1] + 0.5, count)[0]]
 
 
 def decoded(path):
@@ -67,6 +67,12 @@ def test_qwen_is_told_an_events_own_time_and_not_that_of_a_pair(recording):
 def test_even_samples_miss_the_events_and_say_so(recording):
     with pytest.warns(UserWarning, match=r"3[78] s apart"):
         assert not any(caught(salicache.read_video(recording, 16).timestamps_s))
+
+
+@pytest.mark.parametrize("bad", [{"start_s": "1"}, {"fps": None}, {"max_side": "big"}, {"device": "gpu9"}])
+def test_an_argument_of_the_wrong_kind_gets_a_clear_error(recording, bad):
+    with pytest.raises(salicache.InputError, match="; give"):
+        salicache.read_video(recording, 2, **bad)
 
 
 def test_noise_light_and_a_clock_draw_no_samples():
@@ -110,6 +116,13 @@ def test_changes_give_distinct_frames_in_order_with_their_own_times(scenes, coun
 def test_the_plan_sees_events_and_not_noise_light_or_a_clock(step_s):
     frames = np.stack(list(clips.watched(np.arange(120) * step_s, [50 * step_s - 1.5])))
     assert salicache.plan_video(frames, MODEL).encoded_frames == (0, 49 + (step_s > 1), 51)
+
+
+def test_the_plan_passes_over_a_dusk_between_far_apart_samples_but_not_a_switch():
+    dusk, switch = np.linspace(1, 0.55, 12), np.repeat([1, 0.9], 6)
+    for light, encoded in ((dusk, (0,)), (switch, (0, 6))):
+        frames = (clips.texture() * light[:, None, None, None]).astype(np.uint8)
+        assert salicache.plan_video(frames, MODEL).encoded_frames == encoded
 
 
 def test_the_plan_sees_an_object_that_passes_the_clock():

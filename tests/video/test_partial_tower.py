@@ -50,6 +50,5 @@ def test_it_is_an_option_of_pruning_that_other_families_refuse():
         with salicache.pruning(model, keep=1, partial_tower=partial_tower):
             logits.append(model(**inputs).logits[0, -1])
     assert 0 < (logits[0] - logits[1]).abs().max() < 0.1 * logits[0].abs().max()
-    model, inputs = models.build("qwen3_vl")[0], models.inputs("qwen3_vl", ["<video> why?"], [passer_by(6)])
-    with salicache.pruning(model, partial_tower=True), pytest.raises(salicache.InputError, match="leave it off"):
-        model(**inputs)
+    with pytest.raises(salicache.InputError, match="leave it off"):
+        salicache.pruning(models.build("qwen3_vl")[0], partial_tower=True).__enter__()

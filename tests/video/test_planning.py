@@ -37,7 +37,8 @@ def test_sensor_noise_and_a_shaking_camera_add_nothing():
 
 
 def test_slow_drift_is_seen_against_the_last_frame_kept():
-    frames = np.stack([clips.texture() // 2 + 3 * step for step in range(16)]).astype(np.uint8)
+    frames = np.stack([clips.texture() // 2] * 16)
+    frames[:, 45:75, 60:100] += 3 * np.arange(16, dtype=np.uint8)[:, None, None, None]
     assert salicache.plan_video(frames, MODEL).encoded_frames == (0, 4, 8, 12)
 
 

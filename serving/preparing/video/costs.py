@@ -1,6 +1,7 @@
 """What a video costs, whole or cut to a number of tokens. No I/O."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,8 +13,8 @@ from serving.policy.limits import UNBOUNDED
 # Of OneVision's tower in vLLM on an H200 (measurements/video/vllm_plugin_h200.json, `varied/tower`). A language model's
 # prefill takes 1.14e-12 there, which is too little for a tower: its matrices are narrow, and its steps unfused.
 JOULES_PER_FLOP = 1.65e-12
-# An engine's front end reads a video before the GPU can start on it.
-WAIT_S_PER_FRAME, WAIT_S_PER_DECODED_PIXEL = 4e-3, 0.8e-9
+# An engine's front end reads a video before the GPU can start on it. Fitted to lone requests to vLLM on an H200's host.
+WAIT_S_PER_FRAME, WAIT_S_PER_DECODED_PIXEL = 9e-3, {"cpu": 1.1e-9, "nvdec": 0.4e-9}
 _LEAST_FRAME_TOKENS = 16  # with the plugin, a budget that would leave a frame less than this samples fewer frames
 
 
@@ -33,6 +34,9 @@ class Clip:
     """The file in base64, if that is what will be sent."""
     decoded_pixels: int = 0
     """What a decoder has to work through to reach the sampled frames."""
+    events: Sequence[int] = ()
+    """The frames that a scan took for a change, the rarest change first."""
+    is_sparse: bool = False
 
 
 class Cut(NamedTuple):
@@ -81,7 +85,7 @@ class Costs:
         if self.as_images:
             return len(cut.frames)
         frames = self._taken(clip, cut.budget) if self.sends_file else len(cut.frames)
-        groups, last_s = self.geometry.groups(frames), clip.timestamps_s[-1] + 1 if self.sends_file else frames
+        groups, last_s = self.geometry.groups(frames), clip.timestamps_s[-1] + 1 if self.plugin else frames
         return self.geometry.marker_tokens(groups, [last_s] * groups)
 
     def joules(self, clip: Clip, cut: Cut) -> float:
@@ -97,9 +101,10 @@ class Costs:
         return self.joules(clip, Cut(self.whole(clip), list(range(len(clip.timestamps_s))), UNBOUNDED))
 
     def wait_s(self, clip: Clip, cut: Cut) -> float:
+        pixel_s = WAIT_S_PER_DECODED_PIXEL[self.settings.engine_decoder]
         if self.sends_file:
-            return self._taken(clip, cut.budget) * WAIT_S_PER_FRAME + clip.decoded_pixels * WAIT_S_PER_DECODED_PIXEL
-        return len(cut.frames) * (WAIT_S_PER_FRAME + clip.width * clip.height * WAIT_S_PER_DECODED_PIXEL)
+            return self._taken(clip, cut.budget) * WAIT_S_PER_FRAME + clip.decoded_pixels * pixel_s
+        return len(cut.frames) * (WAIT_S_PER_FRAME + clip.width * clip.height * pixel_s)
 
     def sampled(self, budget: int) -> int:
         """The frames that an engine with the plugin is told to sample."""
@@ -118,14 +123,22 @@ class Costs:
             return Cut(whole, self._filled(list(range(len(clip.timestamps_s)))), budget)
         if not self.plugin:
             each = self._group_tokens(clip, budget)
-            frames = _spread(clip.fresh, max(1, min(budget, math.floor(whole * self.keep + 1e-6)) // each) * span)
-            return Cut(self._groups(len(frames)) * each, self._filled(frames), budget)
+            frames = self._thinned(clip, max(1, min(budget, math.floor(whole * self.keep + 1e-6)) // each) * span)
+            return Cut(self._groups(len(frames)) * each, frames, budget)
         budget = max(budget, _LEAST_FRAME_TOKENS)
-        fresh = clip.fresh
-        if self.sends_file:  # the engine's groups are of neighbouring frames
-            fresh = [group * span + at for group in sorted({frame // span for frame in fresh}) for at in range(span)]
-        tokens = min(self._share(clip, budget), self._groups(len(fresh)) * self._group_tokens(clip, budget))
-        return Cut(tokens, self._filled(_spread(fresh, min(tokens * span, self.sampled(budget)))), budget)
+        fresh = self._groups(len(self._thinned(clip, UNBOUNDED)))
+        tokens = min(self._share(clip, budget), fresh * self._group_tokens(clip, budget))
+        return Cut(tokens, self._thinned(clip, min(tokens * span, self.sampled(budget))), budget)
+
+    def _thinned(self, clip: Clip, count: int) -> list[int]:
+        """At most `count` fresh frames, in whole groups. The changes that a scan found are the last to go."""
+        # The engine groups a file's neighbouring frames, and a frame that a scan chose fills its group alone.
+        size = self.span if self.plugin or self.settings.sample == "change" else 1
+        fresh, count = sorted({frame // size for frame in clip.fresh}), count // size
+        events = [frame // size for frame in clip.events if frame // size in fresh][:count]
+        chosen = events + _spread([group for group in fresh if group not in events], count - len(events))
+        frames = [group * size + at for group in sorted(chosen) for at in range(size)]
+        return self._filled([frame for frame in frames if frame < len(clip.timestamps_s)])
 
     def _groups(self, frames: int) -> int:
         return -(-frames // self.span)

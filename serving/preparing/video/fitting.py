@@ -78,7 +78,7 @@ def _report(costs: Costs, videos: list[VideoPart]) -> Json:
         "pruning": costs.settings.pruning,
         "videos": len(videos),
         "frames_before": sum(len(video.clip.timestamps_s) for video in videos),
-        "frames_after": sum(len(video.cut.frames) for video in videos),
+        "frames_after": sum(min(len(video.cut.frames), len(video.clip.timestamps_s)) for video in videos),
         "tokens_before": sum(costs.whole(video.clip) for video in videos),
         "tokens_after": sum(video.cut.tokens for video in videos),
         "tower_joules": sum(video.joules for video in videos),

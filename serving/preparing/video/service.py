@@ -26,7 +26,6 @@ _ASSUMED_MODEL = "llava-onevision-7b"
 _NO_DECODER = 'Video needs PyAV and OpenCV. In the SweetSpot checkout, run: pip install ".[decode]"'
 _ENGINE_FIELDS = ("mm_processor_kwargs", "media_io_kwargs")
 _MOST_FILE_FRAMES = 1_000_000
-_SPARSE_S = 10  # between even samples, as for `read_video`
 _LARGEST = (3840, 2160)
 _PLANNING_SIDE = 384  # of frames that are only compared, never sent
 
@@ -105,6 +104,7 @@ class Videos:
             "frames": settings.frames,
             "limits": limits,
             "sample": settings.sample,
+            "span": costs.span if settings.sample == "change" else 1,
             "side": _PLANNING_SIDE if costs.sends_file else side,
             "geometry": asdict(costs.geometry),
             "fit": is_native and not costs.as_images,
@@ -127,7 +127,7 @@ class Videos:
             in_vllm = FAMILIES[costs.geometry.family].vllm
             plan.changes["media_io_kwargs"] = {"video": dict.fromkeys(in_vllm.frame_counts if in_vllm else (), frames)}
         plan.warnings += self._warnings
-        if self._settings.sample == "even" and any(_is_sparse(video.clip, self._settings.frames) for video in videos):
+        if any(video.clip.is_sparse for video in videos):
             plan.warnings.append("video_samples_sparse")
 
     async def _parts(self, video: VideoPart) -> list[Json]:
@@ -142,13 +142,10 @@ class Videos:
         file = clip.original
         if not costs.sends_file:
             job = {"do": "pack", "pictures": pictures, "width": clip.width, "height": clip.height}
+            job["times_s"] = [clip.timestamps_s[frame] for frame in video.cut.frames]
             file = (await self._decoders.run(job))["video"]
         part = {"type": "video_url", "video_url": {"url": f"data:video/mp4;base64,{file}"}}
         return [PricedPart(part, video.cut.tokens + costs.markers(clip, video.cut), 0.0), *texts]
-
-
-def _is_sparse(clip: Clip, frames: int) -> bool:
-    return len(clip.timestamps_s) == frames and clip.timestamps_s[-1] > _SPARSE_S * frames
 
 
 @contextmanager

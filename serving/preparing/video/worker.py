@@ -23,7 +23,8 @@ import salicache
 from salicache.families import FAMILIES
 from salicache.planning import filter_frames
 from salicache.signals import measure
-from salicache.video import SparseSamplesWarning
+from salicache.video import SparseSamplesWarning, sparse_gap_s
+from salicache.video.container import TIMES_NOTE
 from salicache.video.types import resized
 
 _JPEG = (cv2.IMWRITE_JPEG_QUALITY, 92)
@@ -35,13 +36,14 @@ def inspect(job: dict[str, Any]) -> dict[str, Any]:
         data = binascii.a2b_base64(job["video"], strict_mode=True)
     except ValueError:
         raise salicache.VideoError("The video is not valid base64; encode the file with no line breaks.") from None
-    limits = salicache.Limits(**job["limits"])
+    limits, span = salicache.Limits(**job["limits"]), job["span"]
     reading = {"max_side": job["side"], "sample": job["sample"], "decoder": "cpu"}
-    video = salicache.read_video(data, job["frames"], limits=limits, **reading)
+    video = salicache.read_video(data, max(1, job["frames"] // span), limits=limits, **reading).grouped(span)
     geometry = replace(FAMILIES[job["geometry"]["family"]].known[0].geometry, **job["geometry"])
     everything, (height, width) = range(len(video.frames)), video.frames.shape[1:3]
     fresh = filter_frames(measure(video.frames, geometry, ()), salicache.Options().skip_threshold)[0]
-    wanted = {"none": (), "fresh": fresh, "all": everything}[job["pictures"]]
+    fresh_groups = [frame for frame in everything if frame // span in {each // span for each in fresh}]
+    wanted = {"none": (), "fresh": fresh_groups, "all": everything}[job["pictures"]]
     size = (width, height) if wanted else (video.width, video.height)
     fitted = geometry.input_size(size[0], size[1], len(everything))  # which also refuses a shape that the model would
     size = fitted if wanted and job["fit"] else size
@@ -52,13 +54,16 @@ def inspect(job: dict[str, Any]) -> dict[str, Any]:
         "fresh": fresh,
         "pictures": [_jpeg(resized(video.frames[frame], size)) if frame in wanted else None for frame in everything],
         "decoded_pixels": video.packets * video.width * video.height,
+        "events": video.events,
+        "is_sparse": job["sample"] == "even" and sparse_gap_s(video, job["frames"]) > 0,
     }
 
 
 def pack(job: dict[str, Any]) -> dict[str, Any]:
-    """JPEG frames as an MP4 file at one frame a second, without encoding them again."""
+    """JPEG frames as an MP4 file at one frame a second, without encoding them again, with a note of their times."""
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:
+        container.metadata["comment"] = TIMES_NOTE + " ".join(f"{time_s:.3f}" for time_s in job["times_s"])
         stream = container.add_stream("mjpeg", rate=1)
         stream.width, stream.height, stream.pix_fmt = job["width"], job["height"], "yuvj420p"
         container.start_encoding()

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from salicache.tensors import upload
 
-_CHANGE = 0.05  # of full scale, in a patch's mean absolute difference
-_MOST_SHARE = 0.75  # a frame in which more has changed is encoded whole
-_REFRESH = 8  # so is one frame in this many, since a patch's features also depend on the rest of its frame
+_CHANGE = 0.035  # of full scale, in a patch's mean absolute difference
+_MOST_SHARE = 0.5  # a frame in which more has changed is encoded whole
+_REFRESH = 4  # so is one frame in this many, since a patch's features also depend on the rest of its frame
 
 
 def changed_patches(thumbnails: NDArray[np.float32], side: int) -> NDArray[np.bool_]:

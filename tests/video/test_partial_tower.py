@@ -32,14 +32,14 @@ def passer_by(frames):
 def test_it_is_exact_where_all_or_nothing_changes(family, video):
     whole, partial, rows = both(family, video)
     torch.testing.assert_close(partial, whole, atol=2e-4, rtol=2e-4)
-    assert rows == 5 * 64 if (video[0] != video[1]).any() else rows < 64 + 5 * 9
+    assert rows == 5 * 64 if (video[0] != video[1]).any() else rows < 2 * 64 + 3 * 9
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_fixed_camera_takes_less_work_and_still_shows_what_moved(family):
     whole, partial, rows = both(family, np.concatenate([passer_by(10), clips.busy(1, seed=1)]))
-    assert rows < 0.55 * 11 * 64
-    torch.testing.assert_close(partial[[0, 8, 10]], whole[[0, 8, 10]], atol=2e-4, rtol=2e-4)
+    assert rows < 0.62 * 11 * 64
+    torch.testing.assert_close(partial[[0, 4, 8, 10]], whole[[0, 4, 8, 10]], atol=2e-4, rtol=2e-4)
     assert (partial[1:8] - whole[1:8]).norm() < 0.5 * (whole[:1] - whole[1:8]).norm()
 
 

@@ -22,7 +22,8 @@ class Options:
     reserve_tokens: int = 0  # room left in a budget, in each row, for later turns
 
     skip_threshold: float = 0.04  # a frame repeats the last one kept if no cell differs by this much (of 1); 0 for off
-    signals: tuple[tuple[str, float], ...] = (("motion", 0.1), ("change", 0.1), ("saliency", 0.15))  # name, gain
+    # Each signal's name and gain.
+    signals: tuple[tuple[str, float], ...] = (("motion", 0.1), ("change", 0.1), ("saliency", 0.15), ("appearance", 6.0))
     novelty: float = 1.0  # how much more a frame gets for being wholly new
     attention_prior: bool = True  # favour the positions that language models attend to
 

@@ -16,8 +16,6 @@ from salicache.signals.arrays import table
 from salicache.signals.repeats import Repeats
 
 _STRONGEST_SIGNAL = 4.0  # in means of the video, so that one flash cannot take every token
-# A language model attends most to a video's two ends.
-_FIRST_FRAME, _LAST_FRAME = 1.0, 1.4
 _FEW_TOKENS = 4
 
 
@@ -151,8 +149,9 @@ def apportion(total: int, demand: ArrayLike, caps: ArrayLike) -> tuple[int, ...]
 
 
 def _end_prior(frames: int) -> NDArray[np.float64]:
-    distance = np.arange(frames)
-    return np.asarray(1 + _FIRST_FRAME * 0.15**distance + _LAST_FRAME * 0.15 ** distance[::-1])
+    """A language model attends most to a video's two ends."""
+    from_start = 0.15 ** np.arange(frames)
+    return np.asarray(1 + from_start + from_start[::-1])
 
 
 def _checked(pixels: Any) -> Any:

@@ -24,11 +24,11 @@ def methods(
     chosen |= {name: replace(options, selector=name, skip_threshold=0.0, partial_tower=False) for name in BASELINES}
     chosen["blind"] = None
     if ablate:
-        flow = tuple(signal for signal in options.signals if signal[0] != "saliency")
-        saliency = tuple(signal for signal in options.signals if signal[0] == "saliency")
+        no_flow = tuple(signal for signal in options.signals if signal[0] not in ("motion", "change"))
+        no_saliency = tuple(signal for signal in options.signals if signal[0] != "saliency")
         chosen |= {
-            "no-flow": replace(options, signals=saliency, novelty=0.0, skip_threshold=0.0),
-            "no-saliency": replace(options, signals=flow),
+            "no-flow": replace(options, signals=no_flow, novelty=0.0, skip_threshold=0.0),
+            "no-saliency": replace(options, signals=no_saliency),
             "no-merging": replace(options, merge=False),
             "no-prior": replace(options, attention_prior=False),
             RENUMBERED: replace(options, drop_repeated_markers=False),

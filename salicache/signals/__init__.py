@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from salicache.errors import InputError
 from salicache.geometry import Geometry
-from salicache.signals import flow, saliency
+from salicache.signals import appearance, flow, saliency
 from salicache.signals.arrays import Array, namespace, shrink, table
 from salicache.signals.flow import CELLS, SIZE, Scene, analyse
 
@@ -22,6 +22,7 @@ SIGNALS: dict[str, tuple[Callable[[Scene], Array], float]] = {
     "motion": (flow.motion, 0.002),
     "change": (flow.change, 0.004),
     "saliency": (saliency.saliency, 0.01),
+    "appearance": (appearance.appearance, 0.1),
 }
 _BUILT_IN = dict(SIGNALS)  # these never wait for the device, so a CUDA graph can hold them
 _CPU_CHUNK, _DEVICE_CHUNK = 16, 128  # frames at a time, which bounds memory

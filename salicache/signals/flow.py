@@ -30,13 +30,13 @@ def analyse(colour: Array) -> Scene:
     flow = _dense_flow(grey - grey.mean((1, 2))[:, None, None])  # a fade is not motion
     size = flow.shape[-1]
     small = shrink(colour, size)
-    error = abs(small - warp(_previous(small), flow)).mean(1)
+    error = abs(small - warp(previous(small), flow)).mean(1)
     variance = ((small - small.mean((2, 3))[..., None, None]) ** 2).mean((1, 2, 3))
     follows = (error**2).mean((1, 2)) < _CUT * variance + 1e-3
     flow = flow * follows[:, None, None, None] / size
     camera = median(flow.reshape(len(flow), 2, -1))
     shift = camera[..., None, None]
-    drift = shrink(colour - warp(_previous(colour), shift * SIZE), CELLS)
+    drift = shrink(colour - warp(previous(colour), shift * SIZE), CELLS)
     cut = xp.ones_like(variance) * ~follows
     return Scene(colour, grey, camera, shrink(flow - shift, CELLS), drift, shrink(error, CELLS), cut)
 
@@ -51,7 +51,7 @@ def change(scene: Scene) -> Array:
     return scene.residual * (1 - scene.cut)[:, None, None]
 
 
-def _previous(frames: Array) -> Array:
+def previous(frames: Array) -> Array:
     return namespace(frames).concatenate([frames[:1], frames[:-1]])
 
 
@@ -65,7 +65,7 @@ def _dense_flow(grey: Array) -> Array:
         if flow.shape[-1] > 1:
             flow = blur(flow, 0.7, size) * (size / flow.shape[-1])
         slope = table(now, "slope", size)
-        dx, dy, dt = now @ slope.T, slope @ now, now - warp(_previous(now), flow)
+        dx, dy, dt = now @ slope.T, slope @ now, now - warp(previous(now), flow)
         sums = blur(xp.concatenate([dx, dy, dx, dx, dy], 1) * xp.concatenate([dx, dy, dy, dt, dt], 1), 2.0)
         xx, yy, xy, xt, yt = sums[:, 0] + _DAMPING, sums[:, 1] + _DAMPING, sums[:, 2], sums[:, 3], sums[:, 4]
         step = xp.stack([yy * xt - xy * yt, xx * yt - xy * xt], 1) / (xx * yy - xy * xy)[:, None]
@@ -80,8 +80,8 @@ def _phase_correlation(grey: Array) -> Array:
     """
     xp, size = namespace(grey), grey.shape[-1]
     spectrum = xp.fft.rfft2(grey * table(grey, "window", size))
-    cross = _previous(spectrum) * spectrum.conj()
+    cross = previous(spectrum) * spectrum.conj()
     peaks = xp.fft.irfft2(cross / (abs(cross) + 1e-3)).reshape(len(grey), -1)
-    shift, before = table(grey, "shifts", size)[peaks.argmax(1)], _previous(grey)
+    shift, before = table(grey, "shifts", size)[peaks.argmax(1)], previous(grey)
     moved = warp(before[:, None], shift[..., None, None])[:, 0]
     return shift * (abs(grey - moved).mean((1, 2)) < 0.9 * abs(grey - before).mean((1, 2)))[:, None]

@@ -50,6 +50,18 @@ def test_a_brief_small_change_without_motion_is_encoded_and_weighted():
     assert divmod(int(plan.weights[5].argmax()), 14) == (6, 10)
 
 
+@pytest.mark.parametrize("scene", [clips.still(8), clips.pan(8)], ids=["still", "pan"])
+def test_what_comes_into_the_picture_counts_and_what_only_moves_or_leaves_does_not(scene):
+    frames = scene.mean(-1, keepdims=True).astype(np.uint8).repeat(3, -1)
+    frames[3, 30:60, 20:60] = frames[4, 30:60, 40:80] = (200, 40, 40)
+    level = signals.measure(frames, GEOMETRY, ["appearance"]).maps["appearance"]
+    assert level[3, 9:15, 5:11].min() > 0.5
+    level[3, 6:18, 2:14] = 0
+    assert level.max() < 0.1
+    plan = salicache.plan_video(frames, MODEL)
+    assert plan.weights[3].max() > 5 * np.delete(plan.weights, 3, 0).max()
+
+
 def test_a_pan_is_the_cameras_motion_and_a_cut_is_not():
     measured = signals.measure(np.concatenate([clips.pan(4, step=16), clips.busy(1, seed=3)]), GEOMETRY, NAMES)
     np.testing.assert_allclose(measured.camera[1:4], [[0.1, 0]] * 3, atol=0.005)

@@ -14,6 +14,7 @@ from salicache.options import Options, resolve_options
 from salicache.signals import SIGNALS, Signals, measure
 from salicache.signals.arrays import table
 from salicache.signals.repeats import Repeats
+from salicache.video.types import Video
 
 _STRONGEST_SIGNAL = 4.0  # in means of the video, so that one flash cannot take every token
 _FEW_TOKENS = 4
@@ -79,7 +80,7 @@ def plan_video(
     budgets, which count text too, are applied by `pruning`. A tiling model needs `grids` with processed pixels.
     """
     geometry, options = model_geometry(model), resolve_options(options, **changes)
-    pixels = _checked(pixels)
+    pixels = _checked(pixels.grouped(geometry.frames_per_token) if isinstance(pixels, Video) else pixels)
     if grids is None:
         height, width = pixels.shape[1:3] if pixels.shape[-1] == 3 else pixels.shape[2:]
         grids = geometry.grids(width, height, len(pixels))

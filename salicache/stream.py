@@ -49,6 +49,7 @@ class Stream:
         self.report: Report | None = None  # of the last question
         self.frames_seen = self.frames_encoded = 0
         self._adapter, self._processor = adapter_for(model), processor
+        self._adapter.check(self.options)
         self._sizer = Sizer(self._adapter.geometry, self.options, model.dtype.itemsize, answer_tokens=_ROOM_TO_ASK)
         self._room(2, 2)  # refuses a budget that is too small now, not hours later
         self._most_moments = moments

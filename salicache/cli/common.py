@@ -35,6 +35,11 @@ def checked_geometry(model_name: str, options: Options) -> Geometry:
     return geometry
 
 
+def frames_to_read(geometry: Geometry, frames: int, sample: str) -> int:
+    """A frame that a scan chose fills a whole group of the model's `frames`."""
+    return max(1, frames // geometry.frames_per_token) if sample == "change" else frames
+
+
 def longest_side(geometry: Geometry, frames: int) -> int:
     return max(LONGEST_SIDE, *geometry.input_size(*_LARGEST, frames))
 

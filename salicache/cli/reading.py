@@ -58,14 +58,13 @@ class Reader:
         if self.fps is not None and not stills.holds_images(path):
             raise InputError(f"--fps times a folder of images, and {path!r} has its own clock; use --frames instead.")
         max_side = common.longest_side(geometry, self.frames) if geometry else 16
-        span = geometry.frames_per_token if geometry and self.sample == "change" else 1
         defaults: dict[str, Any] = {"timeout_s": None} if self.sample == "change" else {}
         try:
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", UserWarning)
                 video = read_video(
                     path,
-                    max(1, self.frames // span),
+                    common.frames_to_read(geometry, self.frames, self.sample) if geometry else self.frames,
                     limits=Limits(**defaults | self.limits),
                     max_side=max_side,
                     fps=1.0 if self.fps is None else self.fps,
@@ -79,7 +78,7 @@ class Reader:
             raise InputError(f"{error.fact}; raise {_LIMITS[error.limit][0]}{part}.") from None
         for warning in caught if geometry else ():
             common.progress(f"Warning: {warning.message}")
-        return video.grouped(span)
+        return video.grouped(geometry.frames_per_token if geometry else 1)
 
     def warnings(self, video: "Video") -> list[str]:
         from salicache.video import sparse_gap_s

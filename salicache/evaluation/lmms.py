@@ -8,7 +8,7 @@ from lmms_eval.models.registry_v2 import ModelManifest
 from tqdm import tqdm
 
 import salicache
-from salicache.cli.common import DEFAULT_MODEL, longest_side
+from salicache.cli.common import DEFAULT_MODEL, frames_to_read, longest_side
 from salicache.errors import InputError
 
 MANIFEST = ModelManifest("salicache", simple_class_path=f"{__name__}.PrunedModel")
@@ -34,7 +34,8 @@ class PrunedModel(lmms):  # type: ignore[misc]
         if str(batch_size) != "1":
             raise InputError(f"batch_size is {batch_size}; salicache answers one question at a time, so give 1.")
         self._options = salicache.resolve_options(preset, **changes)
-        side = longest_side(salicache.model_geometry(pretrained), frames)
+        geometry = salicache.model_geometry(pretrained)
+        side, frames = longest_side(geometry, frames), frames_to_read(geometry, frames, sample)
         self._reading: dict[str, Any] = {"frames": frames, "sample": sample, "max_side": side}
         self._reading["limits"] = salicache.Limits(max_duration_s=None, timeout_s=None)  # one video must not end a run
         self._model, self._processor = load_model(pretrained, device, dtype)

@@ -63,7 +63,10 @@ class Repeats:
 
 
 def _is_slow(light: NDArray[np.float32]) -> NDArray[np.bool_]:
-    """Frames have no times here, and a dusk takes large steps between far-apart ones. A switch takes one or two."""
+    """Frames have no times here, and a dusk takes large steps between far-apart ones.
+
+    A dusk also lasts through most of a video, which a switch, a dimmer or a puff of smoke does not.
+    """
     around = sliding_window_view(np.pad(light, _TREND_STEPS), 2 * _TREND_STEPS + 1) * np.sign(light)[:, None]
-    trend = np.sort(np.delete(around, _TREND_STEPS, 1))[:, -2].clip(0)
+    trend = np.sort(np.delete(around, _TREND_STEPS, 1))[:, -2].clip(0, np.quantile(np.abs(light), 1 / 3))
     return np.asarray(np.abs(light) <= np.minimum(_SLOW_LIGHT + _UNEVEN * trend, _SUDDEN_LIGHT))

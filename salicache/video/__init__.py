@@ -79,7 +79,7 @@ def read_video(
         video = _read_images(stills.Images(source, request.limits), fps, request)
     video = replace(video, scattered=sample == "change")
     if sample == "even" and (gap_s := sparse_gap_s(video, frames, request.span.start_s)):
-        message = f"The samples are {gap_s:,.0f} s apart, so a shorter event can be missed"
+        message = f"The samples are {gap_s:,.1f} s apart, so a shorter event can be missed"
         warnings.warn(f'{message}; sample="change" (--sample change) looks for events.', SparseSamplesWarning, 2)
     if device is None:
         return video

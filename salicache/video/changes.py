@@ -55,6 +55,8 @@ class Changes:
         events_s = self._events(count - int(count * _SPAN_SHARE))
         events = dict.fromkeys(int(np.abs(times_s - time_s).argmin()) for time_s in events_s)
         chosen = set(events)
+        if 0 < len(chosen) < count:  # the first picture is taken for the background, so a change may be an event's end
+            chosen.add(0)
         edges = np.array([times_s[0], *sorted(times_s[list(chosen)]), end_s])
         firsts = np.searchsorted(times_s, edges)
         free = np.diff(firsts) - (np.arange(len(edges) - 1) > 0)

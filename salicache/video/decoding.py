@@ -47,6 +47,9 @@ def read(source: File, request: Request, choose: Callable[[Index], list[int]] | 
         chosen = sample_indices(index.shown_s, index.end_s, request.frames)
     video = _decoded(reopen, index, index.shown_s[chosen], request)
     _log.info("%s: %d frames of %s, decoded by %s.", file.name, len(video.frames), index.codec, video.decoder)
+    if index.noted_s:
+        noted_s = tuple(index.noted_s[frame] for frame in chosen[: len(video.frames)])
+        video = replace(video, timestamps_s=noted_s, duration_s=max(video.duration_s, index.noted_s[-1]))
     return replace(video, events=tuple(frame for frame in events if frame < len(video.frames)))
 
 

@@ -1,10 +1,9 @@
 """Video through a real gateway, with real decoding processes, to a stand-in engine."""
 
-import io
+import base64
 import json
 import re
 
-import av
 import cv2
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ from click.testing import CliRunner
 
 import salicache
 import sweetspot
-from salicache.video.container import TIMES_NOTE
+from serving.preparing.video import worker
 from serving.preparing.video.costs import JOULES_PER_FLOP, WAIT_S_PER_DECODED_PIXEL, WAIT_S_PER_FRAME
 from sweetspot.cli.keys import command as keys
 from tests.plugin.videos import BUSY, SCENES, STILL, chat, file_of, mp4
@@ -106,8 +105,24 @@ def test_a_tight_limit_keeps_the_event_that_the_scan_found(site, engine, tmp_pat
     video, times, _ = sent(engine)
     sent_s = [float(each) for each in re.findall(r"[\d.]*\d", times["text"])]
     assert 11 in sent_s and len(sent_s) <= 2
-    with av.open(io.BytesIO(file_of(video))) as container:
-        assert [*map(float, container.metadata["comment"].removeprefix(TIMES_NOTE).split())] == sent_s
+    assert [*salicache.read_video(file_of(video)).timestamps_s] == sent_s
+
+
+def test_a_client_s_own_note_of_times_is_priced_as_the_plugin_will_read_it(site, engine):
+    gateway, pictures = site.gateway(engine, video={"model": "qwen3-vl-8b", "pruning": "plugin"}), BUSY[:4]
+
+    def tokens(start_s):
+        job = {"pictures": [*map(worker._jpeg, pictures)], "width": 160, "height": 120}
+        file = worker.pack(job | {"times_s": start_s + np.arange(4)})["video"]
+        return quote(gateway, chat(base64.b64decode(file)))["input_tokens"]
+
+    assert tokens(900_000) == tokens(0) + 2 * 5
+
+
+def test_a_frame_that_fills_a_pair_counts_before_as_it_does_after(site, engine):
+    gateway = site.gateway(engine, video={"model": "qwen3-vl-8b", "frame_joules": 2})
+    report = quote(gateway, chat(BUSY[:3]))["video"]
+    assert report["tower_joules_before"] == report["tower_joules"] == 8
 
 
 def test_an_engine_with_nvdec_is_quoted_a_shorter_wait(site, engine):

@@ -65,7 +65,7 @@ def test_qwen_is_told_an_events_own_time_and_not_that_of_a_pair(recording):
 
 
 def test_even_samples_miss_the_events_and_say_so(recording):
-    with pytest.warns(UserWarning, match=r"3[78] s apart"):
+    with pytest.warns(UserWarning, match=r"37\.5 s apart"):
         assert not any(caught(salicache.read_video(recording, 16).timestamps_s))
 
 
@@ -118,11 +118,29 @@ def test_the_plan_sees_events_and_not_noise_light_or_a_clock(step_s):
     assert salicache.plan_video(frames, MODEL).encoded_frames == (0, 49 + (step_s > 1), 51)
 
 
-def test_the_plan_passes_over_a_dusk_between_far_apart_samples_but_not_a_switch():
-    dusk, switch = np.linspace(1, 0.55, 12), np.repeat([1, 0.9], 6)
-    for light, encoded in ((dusk, (0,)), (switch, (0, 6))):
-        frames = (clips.texture() * light[:, None, None, None]).astype(np.uint8)
-        assert salicache.plan_video(frames, MODEL).encoded_frames == encoded
+@pytest.mark.parametrize(
+    ("light", "encoded"),
+    [
+        (np.linspace(1, 0.55, 12), (0,)),
+        ([1] * 6 + [0.9] * 6, (0, 6)),
+        ([1] * 5 + [0.85, 0.7] + [0.55] * 5, (0, 5, 6, 7)),
+        ([1] * 4 + [0.85, 0.7, 0.55, 0.7, 0.85] + [1] * 5, (0, 4, 5, 6, 7, 8, 9)),
+    ],
+    ids=["dusk", "switch", "dimmer", "dip"],
+)
+def test_the_plan_passes_over_only_light_that_changes_throughout(light, encoded):
+    frames = np.multiply.outer(light, clips.texture()).astype(np.uint8)
+    assert salicache.plan_video(frames, MODEL).encoded_frames == encoded
+
+
+def test_an_event_that_is_on_screen_at_the_start_is_caught(recording):
+    video = salicache.read_video(recording, 4, sample="change", start_s=EVENTS_S[1] + 0.5, end_s=400)
+    assert caught(video.timestamps_s) == [False, True, False]
+
+
+def test_a_plan_for_qwen_gives_each_scanned_frame_a_pair_of_its_own(recording):
+    video = salicache.read_video(recording, 4, sample="change", start_s=320, end_s=340)
+    assert len(salicache.plan_video(video, "qwen3-vl-8b").quotas) == 4
 
 
 def test_the_plan_sees_an_object_that_passes_the_clock():

@@ -52,3 +52,5 @@ def test_it_is_an_option_of_pruning_that_other_families_refuse():
     assert 0 < (logits[0] - logits[1]).abs().max() < 0.1 * logits[0].abs().max()
     with pytest.raises(salicache.InputError, match="leave it off"):
         salicache.pruning(models.build("qwen3_vl")[0], partial_tower=True).__enter__()
+    with pytest.raises(salicache.InputError, match="leave it off"):
+        salicache.Stream(*models.build("qwen3_vl"), token_budget=500, partial_tower=True)

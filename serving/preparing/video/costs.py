@@ -98,13 +98,13 @@ class Costs:
         return passes * self.geometry.tower_flops(tokens) * JOULES_PER_FLOP
 
     def whole_joules(self, clip: Clip) -> float:
-        return self.joules(clip, Cut(self.whole(clip), list(range(len(clip.timestamps_s))), UNBOUNDED))
+        return self.joules(clip, Cut(self.whole(clip), self._filled([*range(len(clip.timestamps_s))]), UNBOUNDED))
 
     def wait_s(self, clip: Clip, cut: Cut) -> float:
-        pixel_s = WAIT_S_PER_DECODED_PIXEL[self.settings.engine_decoder]
         if self.sends_file:
+            pixel_s = WAIT_S_PER_DECODED_PIXEL[self.settings.engine_decoder]
             return self._taken(clip, cut.budget) * WAIT_S_PER_FRAME + clip.decoded_pixels * pixel_s
-        return len(cut.frames) * (WAIT_S_PER_FRAME + clip.width * clip.height * pixel_s)
+        return len(cut.frames) * (WAIT_S_PER_FRAME + clip.width * clip.height * WAIT_S_PER_DECODED_PIXEL["cpu"])
 
     def sampled(self, budget: int) -> int:
         """The frames that an engine with the plugin is told to sample."""

@@ -41,7 +41,8 @@ def inspect(job: dict[str, Any]) -> dict[str, Any]:
     video = salicache.read_video(data, max(1, job["frames"] // span), limits=limits, **reading).grouped(span)
     geometry = replace(FAMILIES[job["geometry"]["family"]].known[0].geometry, **job["geometry"])
     everything, (height, width) = range(len(video.frames)), video.frames.shape[1:3]
-    fresh = filter_frames(measure(video.frames, geometry, ()), salicache.Options().skip_threshold)[0]
+    planned = filter_frames(measure(video.frames, geometry, ()), salicache.Options().skip_threshold)[0]
+    fresh = sorted({*planned, *video.events})
     fresh_groups = [frame for frame in everything if frame // span in {each // span for each in fresh}]
     wanted = {"none": (), "fresh": fresh_groups, "all": everything}[job["pictures"]]
     size = (width, height) if wanted else (video.width, video.height)

@@ -46,7 +46,9 @@ def read(path, sample):
     start_s = time.process_time()
     if sample:
         with warnings.catch_warnings(action="ignore"):
-            times_s = salicache.read_video(path, FRAMES, sample=sample, decoder="cpu").timestamps_s
+            video = salicache.read_video(path, FRAMES, sample=sample, decoder="cpu")
+        # A frame that only fills a gap can land on an event by luck, so a scan gets no credit for it.
+        times_s = [video.timestamps_s[frame] for frame in video.events] if sample == "change" else video.timestamps_s
         found = {"times_s": times_s, "events_caught": sum(any(at <= t < at + 2 for t in times_s) for at in EVENTS_S)}
     else:
         with av.open(str(path)) as container:

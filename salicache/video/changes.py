@@ -4,12 +4,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from salicache.options import Options
-from salicache.signals.change import CELLS, WHOLLY_NEW, Clock, strength
+from salicache.signals.change import CELLS, Clock, strength
 from salicache.video.types import Frame, sample_indices
 
 LOOK_S = 0.5
 _THRESHOLD = Options().skip_threshold
 _LIGHT_STEP = 0.005  # of full scale: how far the reference follows the picture at each look
+_STARK = 0.3  # a cell's change counts in full from this size on
 _SETTLED_LOOKS = 10  # a cell that has rested this long shows the background
 _APART_S = 5.0  # two picks closer than this probably show one event
 _SPAN_SHARE = 0.25  # of the frames, kept for covering the span however much changes
@@ -19,9 +20,10 @@ _FIRST_PLACES = np.arange(CELLS * CELLS).reshape(CELLS, CELLS) * _LEVELS**3
 
 
 class Changes:
-    """A cell's change is worth 1 / n², where n counts its changes to that colour.
+    """A cell's change is worth (its size / n)², where n counts its changes to that colour.
 
-    So all the comings and goings of a busy doorway are worth less than one rare event, even in the doorway itself.
+    So all the comings and goings of a busy doorway are worth less than one rare event, even in the doorway itself,
+    and so is a faint shadow over much of the picture.
     """
 
     def __init__(self) -> None:
@@ -92,9 +94,9 @@ class Changes:
         zone, parts = self._clock.zone(), []
         for start in range(0, len(self._candidates), _BATCH):
             _, differences, places = zip(*self._candidates[start : start + _BATCH], strict=True)
-            worth = 1 / WHOLLY_NEW / np.maximum(self._counts[np.array(places)], 1.0) ** 2
+            counts = np.maximum(self._counts[np.array(places)], 1).astype(np.float32)
             level = strength(np.divide(differences, 127, dtype=np.float32), zone)
-            parts.append((level >= _THRESHOLD - 1 / 127) * np.minimum(level, WHOLLY_NEW) * worth.astype(np.float32))
+            parts.append((level >= _THRESHOLD - 1 / 127) * (np.minimum(level / _STARK, 1) / counts) ** 2)
         return np.concatenate(parts, dtype=np.float32).reshape(len(self._candidates), -1)
 
     def _events(self, most: int) -> list[float]:

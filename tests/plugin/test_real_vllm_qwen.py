@@ -47,7 +47,7 @@ def test_keeping_everything_gives_stock_output(pair):
 
 
 @pytest.mark.parametrize("frames", [clips.busy(18), np.concatenate([BUSY[:4], clips.still(14)])], ids=["busy", "still"])
-def test_a_pruned_answer_is_that_of_transformers_at_the_original_positions(pair, frames):
+def test_a_pruned_answer_is_that_of_transformers_at_the_original_positions(pair, frames, monkeypatch):
     model = tf.AutoModelForImageTextToText.from_pretrained(pair.folder)
     processor = tf.AutoProcessor.from_pretrained(pair.folder)
     answer = pair.plugin.chat(chat(frames), return_token_ids=True)
@@ -61,6 +61,8 @@ def test_a_pruned_answer_is_that_of_transformers_at_the_original_positions(pair,
     inputs = processor(
         text=[text], videos=[video], video_metadata=[metadata], do_sample_frames=False, return_tensors="pt"
     )
+    # The plugin plans from the decoded frames, whose thumbnails differ a little from those of the processor's floats.
+    monkeypatch.setattr("salicache.prompt.plan_video", lambda _, *a, **k: salicache.plan_video(video, *a, **k))
     with salicache.pruning(model, keep=0.25):
         output = model.generate(**inputs, max_new_tokens=6, output_logits=True, return_dict_in_generate=True)
     expected = [float(logits.log_softmax(-1).max()) for logits in output.logits]

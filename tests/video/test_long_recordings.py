@@ -92,6 +92,16 @@ def test_a_rare_event_outranks_a_busy_doorway(left):
     assert caught(scanned(times_s, frames, 5), events_s) == [True, True]
 
 
+def test_a_small_stark_event_outranks_large_faint_changes():
+    def scene(time_s):
+        frame, (shadow, phase_s) = clips.texture(3) // 2, divmod(int(time_s), 30)
+        frame[60:, 20 * shadow : 20 * shadow + 20] += np.uint8(20 * (10 <= phase_s < 13))
+        return frame
+
+    times_s = np.arange(0, 240, 0.5)
+    assert caught(scanned(times_s, clips.watched(times_s, [55], (160, 120), scene), 2), [55]) == [True]
+
+
 def test_a_scan_of_endless_change_holds_bounded_memory():
     changes, generator, held = Changes(), np.random.default_rng(0), []
     tracemalloc.start()

@@ -4,10 +4,10 @@ import asyncio
 import math
 import time
 
-from serving.config import SchedulingSettings
 from sweetspot import Profile
 from sweetspot.scheduling.dispatcher import Dispatcher
 from sweetspot.scheduling.placement import Placement
+from sweetspot.scheduling.settings import SchedulingSettings
 
 
 class RequestScheduler:

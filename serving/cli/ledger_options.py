@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from serving.config import AccountingSettings, load_config
+from serving.config import AccountingSettings
+from serving.config_file import load_config
 from sweetspot.cli.options import Command, combined, factor_options
 from sweetspot.errors import InputError
 from sweetspot.footprint import Factors

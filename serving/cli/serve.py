@@ -142,7 +142,7 @@ def _engine_line(flags: dict[str, Any]) -> "CommandLine | None":
 
 def _configured(flags: dict[str, Any], line: "CommandLine | None") -> tuple["GatewayConfig", bool]:
     """The file as it is now, under the flags, and whether it wants the embedded engine."""
-    from serving.config import read_config, validate
+    from serving.config_file import read_config, validate
 
     flags = dict(flags)
     path: Path | None = flags.get("config")

@@ -7,7 +7,8 @@ from typing import Any
 import click
 
 from serving.cli.ledger_options import FACTORS, factors_of
-from serving.config import AccountingSettings, SchedulingSettings, load_config
+from serving.config import AccountingSettings
+from serving.config_file import load_config
 from sweetspot.cli.log_options import log_options, max_batch_option, replicas_option, target_option
 from sweetspot.cli.options import PACE_MS, ListOf, Number, choice_options, chosen_profile, factor_options, picture
 from sweetspot.cli.output import (
@@ -31,6 +32,7 @@ from sweetspot.replay.log import RequestLog
 from sweetspot.replay.rates import Rates, rates_of
 from sweetspot.replay.run import arrivals
 from sweetspot.replay.verdict import Row, policy_rows, verdict
+from sweetspot.scheduling.settings import SchedulingSettings
 
 _PATH = click.Path(path_type=Path)
 _USUAL_PACE_MS = 25.0

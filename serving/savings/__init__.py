@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from sqlalchemy import Connection
 
-from serving.config import SchedulingSettings
 from serving.ledger.budgets import iso_time
 from serving.ledger.retention import kept_since
 from serving.ledger.scope import BOUNDARY, Scope
@@ -25,6 +24,7 @@ from sweetspot.footprint import Factors
 from sweetspot.model.speculation import speculating
 from sweetspot.pacing import Paces
 from sweetspot.replay.deployment import Deployment
+from sweetspot.scheduling.settings import SchedulingSettings
 
 WARNINGS = {
     "first_release_rows": "Some requests were recorded before schema 0003, without holding or settings. Their "

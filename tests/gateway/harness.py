@@ -15,7 +15,7 @@ import anthropic
 import openai
 import uvloop
 
-from serving.config import validate
+from serving.config_file import validate
 from serving.server import claim_port, serve
 from tests.gateway.engine import MODEL, Engine
 

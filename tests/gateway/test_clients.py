@@ -7,7 +7,7 @@ import random
 import pytest
 
 from serving.api.encodings import expander, zstd
-from serving.config import validate
+from serving.config_file import validate
 from serving.errors import ApiError
 from sweetspot import InputError
 from tests.gateway.engine import answering, usage

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from serving.config import load_config
+from serving.config_file import load_config
 from sweetspot import InputError
 
 MANUAL = (Path(__file__).parents[2] / "docs/configuration.md").read_text(encoding="utf-8")

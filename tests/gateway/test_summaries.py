@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 
 from serving.api.dialects import DIALECTS
-from serving.config import validate
+from serving.config_file import validate
 from serving.ledger.budgets import Budget
 from serving.truncation import summaries
 from sweetspot import InputError

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serving.config import SchedulingSettings
 from serving.metering.attribution import ExpectedWork, split
 from sweetspot import load_profile, predict
 from sweetspot.pacing import PACE_HEADER, TOKENS_PER_STEP_HEADER, UNREAD_PACE_HEADER
 from sweetspot.scheduling.dispatcher import Dispatcher
 from sweetspot.scheduling.placement import Placement
+from sweetspot.scheduling.settings import SchedulingSettings
 from tests.accounting.books import add_key, rows, totals
 from tests.accounting.rig import FaultyEngine, Gateway, chat, eventually, model
 from tests.energy.helpers import H200, figures, refusal

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serving.config import SchedulingSettings
 from serving.scheduler import RequestScheduler
 from sweetspot import load_profile
 from sweetspot.scheduling.dispatcher import Dispatcher
 from sweetspot.scheduling.placement import Placement
+from sweetspot.scheduling.settings import SchedulingSettings
 
 PROFILE = load_profile("llama-3.1-8b@h200-vllm")
 

@@ -9,7 +9,7 @@ from typing import Any
 import pydantic
 import yaml
 
-from serving.config.settings import GatewayConfig, Settings
+from serving.config import GatewayConfig, Settings
 from sweetspot import InputError
 from sweetspot.files import read_text
 

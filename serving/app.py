@@ -20,7 +20,8 @@ from serving.faults import Fault
 from serving.gateway import Gateway
 from serving.ledger.records import Rate
 from serving.monitoring.routes import build_router
-from serving.pipeline import Pipeline, relay, unpriced
+from serving.pipeline import Pipeline, handler, relay, unpriced
+from serving.pipeline.isolation import isolated_headers
 
 Route = Callable[[Pipeline, Request, Caller], Coroutine[None, None, None]]
 
@@ -81,7 +82,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
 
 def _route_for(method: str, path: str) -> Route | None:
     if method == "POST" and path in DIALECTS:
-        return Pipeline.run
+        return handler.serve
     if path.startswith("/energy/"):
         return unpriced.price if (method, path) == ("POST", "/energy/quote") else None
     return unpriced.list_models if method == "GET" and (path + "/").startswith("/models/") else relay.relay
@@ -111,8 +112,8 @@ async def _handle(
         except ApiError as refusal:
             accounting.refused(key, accounting.counters.refused(refusal))
             raise
-        query = scope["query_string"].decode("latin-1")
-        request = Request(dialect, key, headers, data, scope["method"], path, query, at_root=at_root)
+        headers, query = isolated_headers(headers, key), scope["query_string"].decode("latin-1")
+        request = Request(dialect, key, headers, data, path, scope["method"], query, at_root=at_root)
         running = route(pipeline, request, connection)
         del data, request
         await running

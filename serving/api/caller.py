@@ -1,7 +1,7 @@
 """Whoever waits for an answer: a client's connection, or the gateway itself."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
@@ -41,7 +41,7 @@ class Caller:
     """
 
     def __init__(self, send: Send) -> None:
-        self.send = send
+        self._send = send
         self.answer_started = False
         self.answer_headers: Headers = []
         """Added to whatever is answered."""
@@ -50,9 +50,7 @@ class Caller:
         self.progressed = True
         self.streams: Dialect | None = None
         """The dialect of the stream that the client waits for, which gets keep-alives."""
-        self.sent_events = True
-        """Set it on sending any, which puts off the next keep-alive."""
-        self._sent_s, self._head_sent = 0.0, False
+        self._head_sent, self._wrote, self._wrote_s = False, True, 0.0
         self._task: asyncio.Task[Any] | None = None
         self._reason: ApiError | None = None
         self._timeout: Timeout | None = None
@@ -87,26 +85,21 @@ class Caller:
         """Abort if this long passes without `progressed` being set."""
         self._timeout, self.progressed = timeout, True
 
-    def check_progress(self, now_s: float) -> None:
-        """Abort the request if its timeout has passed. Polling all callers is cheaper than a timer for each read."""
+    async def tick(self, now_s: float) -> None:
+        """Abort the request if its timeout has passed, and send a keep-alive if its stream has long been silent.
+
+        Polling all callers is cheaper than a timer for each read. This never waits, since there is room to write.
+        """
         if self.progressed:
             self.progressed, self._progressed_s = False, now_s
         elif self._timeout is not None and now_s - self._progressed_s >= self._timeout.seconds:
             seconds, status, code, message = self._timeout
             self.abort(ApiError(status, code, message.format(seconds), outcome="timeout"))
-
-    def needs_keep_alive(self, now_s: float) -> bool:
-        """Whether the client has waited long for a stream's next event. Called as often as `check_progress`."""
-        if self.sent_events:
-            self.sent_events, self._sent_s = False, now_s
-        return self.streams is not None and now_s - self._sent_s >= KEEP_ALIVE_S and not self.awaited
-
-    async def keep_alive(self) -> None:
-        """Send a keep-alive, after the stream's head if that has not gone. With room to write, this does not wait."""
-        assert self.streams is not None
-        self.sent_events = True
-        await self._send_head(200, _STREAM_HEADERS)
-        await self.send({"type": "http.response.body", "body": self.streams.keep_alive, "more_body": True})
+        if self._wrote:
+            self._wrote, self._wrote_s = False, now_s
+        elif self.streams is not None and now_s - self._wrote_s >= KEEP_ALIVE_S and not self.awaited:
+            await self._send_head(200, _STREAM_HEADERS)
+            await self.write(self.streams.keep_alive)
 
     @property
     def kept_alive(self) -> bool:
@@ -117,9 +110,17 @@ class Caller:
         self.answer_started = True
         await self._send_head(status, headers)
 
+    def write(self, data: bytes) -> Awaitable[None]:
+        """Send a piece of the answer, which puts off the next keep-alive."""
+        self._wrote = True
+        return self._send({"type": "http.response.body", "body": data, "more_body": True})
+
     async def finish(self, data: bytes) -> None:
-        self.streams = None
-        await self.send({"type": "http.response.body", "body": data})
+        """End the answer, in slices, so that a request whose answer is not read stays within the limits."""
+        self.streams, last = None, max(0, len(data) - 1) // _SLICE_BYTES * _SLICE_BYTES
+        for start in range(0, last, _SLICE_BYTES):
+            await self.write(data[start : start + _SLICE_BYTES])
+        await self._send({"type": "http.response.body", "body": data[last:]})
 
     async def answer(self, status: int, body: bytes, headers: Iterable[tuple[bytes, bytes]] = (JSON_TYPE,)) -> None:
         self.streams = None
@@ -136,7 +137,7 @@ class Caller:
     async def _send_head(self, status: int, headers: Iterable[tuple[bytes, bytes]]) -> None:
         if not self._head_sent:
             self._head_sent, headers = True, [*headers, *self.answer_headers]
-            await self.send({"type": "http.response.start", "status": status, "headers": headers})
+            await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
 
 class Collector(Caller):
@@ -193,15 +194,6 @@ class Connection(Caller):
         if not self._head_only:
             self._link.output.join_next_two()
         await super().answer(status, body, headers)
-
-    async def finish(self, data: bytes) -> None:
-        """End the answer, in slices, so that a request whose answer is not read stays within the limits."""
-        self.streams, last = None, max(0, len(data) - 1) // _SLICE_BYTES * _SLICE_BYTES
-        for start in range(0, last, _SLICE_BYTES):
-            await self.send(
-                {"type": "http.response.body", "body": data[start : start + _SLICE_BYTES], "more_body": True}
-            )
-        await self.send({"type": "http.response.body", "body": data[last:]})
 
     def _lose(self) -> None:
         self.abort(left())

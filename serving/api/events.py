@@ -44,7 +44,7 @@ class EventStream(ABC):
         if self.partial or not data.endswith(b"\n\n") or b"\r" in data:
             data = self._whole_events(data)
         if self._held is not None or self.markers[0] in data or self.markers[1] in data:
-            data = b"".join(map(self._inspect, data.split(b"\n\n")))
+            data = b"".join(self._inspect(raw) for raw in data.split(b"\n\n") if raw and not self.done)
         if data:
             if data[0] != 58 or b"\ndata:" in data:  # not just a comment
                 self._last = data
@@ -82,7 +82,7 @@ class EventStream(ABC):
         return text, self._passed_bytes / max(1, self._sampled_bytes)
 
     @abstractmethod
-    def ending(self, energy: Json, counted_usage: Json) -> bytes:
+    def ending(self, energy: Json) -> bytes:
         """The end of a complete stream."""
 
     @abstractmethod

@@ -40,9 +40,7 @@ class Intake:
             await asyncio.sleep(0.1)
             now_s = time.monotonic()
             for caller in list(self.callers):
-                caller.check_progress(now_s)
-                if caller.needs_keep_alive(now_s):
-                    await caller.keep_alive()
+                await caller.tick(now_s)
 
     def abort_all(self) -> None:
         for caller in self.callers:
@@ -124,9 +122,9 @@ class Intake:
             if not self._evict_for(caller, attrgetter("held_bytes")):
                 raise busy("too_many_bytes", "The gateway holds too many large requests. Try again.")
 
-    async def compute(self, caller: Caller, size_bytes: int, work: Callable[[], Result]) -> Result:
-        """Work on a body of this size without holding up the other requests."""
-        if size_bytes <= _INLINE_BYTES:
+    async def compute(self, caller: Caller, data: bytes, work: Callable[[], Result]) -> Result:
+        """Work on this body without holding up the other requests."""
+        if len(data) <= _INLINE_BYTES:
             return work()
         with caller:
             return await asyncio.get_running_loop().run_in_executor(self.threads, work)

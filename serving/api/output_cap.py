@@ -1,7 +1,5 @@
 """Noticing a stream whose engine ignores the output cap on which a limit or a budget relies."""
 
-from collections.abc import Callable
-
 from serving.api.events import texts_in
 from serving.api.prompts import Json
 
@@ -18,14 +16,14 @@ class CapWatch:
     tokens that it can hold, and ends a stream at about twice the cap.
     """
 
-    def __init__(self, cap_tokens: int, usage: Callable[[], Json | None] = lambda: None, *, guess: bool = True) -> None:
-        self._cap_tokens, self._usage, self._guess = cap_tokens, usage, guess
+    def __init__(self, cap_tokens: int, *, guess: bool = True) -> None:
+        self._cap_tokens, self._guess = cap_tokens, guess
         self._passed_bytes = self._seen_bytes = self._seen_tokens = 0
         self._look_at_bytes = _FIRST_LOOK_BYTES
 
-    def after(self, events: bytes) -> bool:
+    def after(self, events: bytes, usage: Json | None = None) -> bool:
         """Whether these events take the stream well past its cap."""
-        if (usage := self._usage()) and type(counted := usage.get("completion_tokens")) is int:
+        if usage and type(counted := usage.get("completion_tokens")) is int:
             return counted > self._cap_tokens + _GRACE_TOKENS
         self._passed_bytes += len(events)
         if not self._guess or self._passed_bytes < self._look_at_bytes:

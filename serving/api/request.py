@@ -17,8 +17,8 @@ class Request(NamedTuple):
     key: Key | None
     headers: dict[bytes, bytes]
     data: bytes
+    path: str
     method: str = "POST"
-    path: str = ""
     query: str = ""
     body: Json = {}  # noqa: RUF012
     """`data` as JSON, once the request has been planned. It is never changed in place."""

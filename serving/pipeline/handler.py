@@ -1,4 +1,4 @@
-"""The steps of a prepared request: reserve, schedule, forward, settle."""
+"""Serving a priced request: reserve, schedule, forward, settle."""
 
 import asyncio
 import json
@@ -10,28 +10,25 @@ import aiohttp
 import orjson
 
 from serving.accounting.reservation import Reservation
-from serving.accounting.service import Accounting
-from serving.accounting.stored_responses import StoredResponses
 from serving.api.answers import AnswerWatch
-from serving.api.caller import JSON_TYPE, Caller
+from serving.api.caller import Caller, Collector, left
 from serving.api.dialects import Json
 from serving.api.engine_errors import engine_error
 from serving.api.events import EventStream, parse_json
-from serving.api.intake import Intake
 from serving.api.output_cap import CapWatch
 from serving.api.request import Request
 from serving.errors import ApiError, Outcome, Overflow
+from serving.pipeline import Pipeline
 from serving.pipeline.energy import energy_object
 from serving.pipeline.estimates import likely_cached, read_share, text_tokens, worked_before
-from serving.pipeline.isolation import isolated_headers
-from serving.pipeline.payload import payload
-from serving.pipeline.thinking import REFUSAL, head_unless_refused, may_bound, thinking_tokens, too_old
+from serving.pipeline.isolation import isolated
+from serving.pipeline.planning import prepare
+from serving.pipeline.thinking import REFUSAL, head_unless_refused, may_bound, thinking_fields, too_old
 from serving.pricing import Usage
 from serving.truncation.planner import RequestPlan
-from serving.truncation.savings import settle_savings
-from serving.upstreams.circuit_breaker import CircuitBreaker
+from serving.truncation.savings import encoded_share, settle_savings
 from serving.upstreams.models import Model
-from serving.upstreams.replica import NeverSent, Pacing, Replica
+from serving.upstreams.replica import NotBegun, Replica
 from serving.upstreams.transport import FULL, OutOfSockets, is_failure, read_whole, returned_headers
 from serving.vllm_plugin.streams import PARSED_ROUTES, TextEvents
 from sweetspot.pacing import FULL_SPEED
@@ -42,48 +39,73 @@ _LONGEST_ANSWER_TOKENS = 32_768
 _ESTIMATE_MARGIN = 1.5  # by how much a prompt may exceed a count made without its tokenizer
 
 
+async def serve(pipeline: Pipeline, request: Request, caller: Caller) -> None:
+    """Serve a request, and settle its reservation exactly once. Raises `ApiError` unless an answer has begun."""
+    try:
+        handler = Handler(pipeline, caller, *await prepare(pipeline, request, caller))
+        with caller:
+            await handler.reserve()
+    except ApiError as refusal:
+        pipeline.accounting.refused(request.key, refusal)
+        raise
+    del request  # a stream lives long, and need not keep its prompt
+    try:
+        with caller:
+            await handler.forward()
+        await handler.settle()
+    except (ApiError, aiohttp.ClientError) as error:
+        await handler.fail(error if isinstance(error, ApiError) else _broke_off())
+    finally:
+        handler.close()
+
+
+async def _ask(pipeline: Pipeline, request: Request) -> Json:
+    """Serve a request of the gateway's own, not streamed. If this is cancelled, the work so far is charged."""
+    caller = Collector()
+    pipeline.intake.admit(caller)
+    running = asyncio.create_task(serve(pipeline, request, caller))
+    running.add_done_callback(lambda _: pipeline.intake.dismiss(caller))
+    try:
+        await asyncio.shield(running)
+    finally:
+        caller.abort(left())
+    if caller.status != 200:
+        raise ApiError(caller.status, "upstream_error", f"The engine answered {caller.status}.")
+    return parse_json(caller.body) or {}
+
+
 class Handler:
-    """Takes one planned request through accounting, the scheduler and an engine. `Pipeline.run` calls its steps."""
+    """Takes one planned request through accounting, the scheduler and an engine."""
 
     _reservation: Reservation
+    _replica: Replica
 
-    def __init__(
-        self,
-        request: Request,
-        model: Model,
-        plan: RequestPlan,
-        caller: Caller,
-        intake: Intake,
-        accounting: Accounting,
-        stored: StoredResponses,
-    ) -> None:
-        self._request, self._dialect, self._model, self._plan = request, request.dialect, model, plan
-        self._caller, self._intake, self._accounting, self._stored = caller, intake, accounting, stored
-        self._deadline_s = plan.deadline_s and min(plan.deadline_s, model.config.scheduling.max_deadline_s)
-        self._stream: EventStream | None = None
-        self._tried: list[str] = []  # the replicas that could not be reached, or were full
-        self._placement: Placement | None = None
-        self._replica: Replica | None = None
-        self._response: aiohttp.ClientResponse | None = None
-        self._data: bytes | None = None  # of an answer that is not a stream
-        self._counted: Json = {}
+    def __init__(self, pipeline: Pipeline, caller: Caller, request: Request, model: Model, plan: RequestPlan) -> None:
+        self._pipeline, self._caller, self._request, self._model, self._plan = pipeline, caller, request, model, plan
+        self._dialect, self._key_id = request.dialect, request.key and request.key.id
         self._stores = self._dialect.stores(request.body)
+        self._placement: Placement | None = None  # while the request has a place on `_replica`
+        self._response: aiohttp.ClientResponse | None = None
+        self._stream: EventStream | None = None
+        self._data = b""  # of an answer that is not a stream
         self._cap_tokens: int | None = None  # that the engine is told, for all the answers together
         self._watch: AnswerWatch | None = None  # under a cap that the gateway has set
         self._texts = TextEvents()
         self._budget_refused = False  # the one for thinking
 
     async def reserve(self) -> None:
-        request, plan, model = self._request, self._plan, self._model
+        """Hold the request's worst case against its budgets, and lower its output cap to what they allow."""
+        request, plan, model, accounting = self._request, self._plan, self._model, self._pipeline.accounting
         tokens, capped = plan.reserved_input_tokens, self._dialect.output_cap(request.body) is not None
         if (key := request.key) and self._stores and request.body.get("request_id") is not None:
-            await self._stored.claim(request.body["request_id"], key)
-        self._reservation = reservation = await self._accounting.reserve(
+            await self._pipeline.stored.claim(request.body["request_id"], key)
+        self._reservation = reservation = await accounting.reserve(
             key, model.name, plan.pricing, tokens, plan.output_cap, client_capped=capped
         )
-        reservation.facts.update(deadline_s=self._deadline_s, held_s=0.0, is_summary=request.summarizes is not None)
+        deadline_s = plan.deadline_s and min(plan.deadline_s, model.config.scheduling.max_deadline_s)
+        reservation.facts.update(deadline_s=deadline_s, held_s=0.0, is_summary=request.summarizes is not None)
         if isinstance(plan.shadow, ApiError):
-            self._accounting.refused(key, plan.shadow, shadow=True)
+            accounting.refused(key, plan.shadow, shadow=True)
         self._caller.answer_headers.append((b"x-sweetspot-request-id", reservation.id.encode()))
         reserved, context = reservation.max_output_tokens, model.planner.context_tokens
         plan.cap_binds |= reserved is not None
@@ -97,92 +119,38 @@ class Handler:
         if plan.output_limited and plan.pricing.choices:
             self._watch = AnswerWatch()
 
-    async def schedule(self) -> Replica:
-        """Wait while the request is held, and choose among the replicas that have not been tried."""
-        plan, model, key = self._plan, self._model, self._reservation.key
-        if not self._tried and not model.healthy:
-            await model.probe()
-        placement = Placement(
-            key=key and key.id,
-            input_tokens=plan.input_tokens,
-            output_tokens=plan.output_cap,
-            cached_tokens=plan.cached_tokens,
-            deadline_s=plan.deadline_s,
-            conversation=plan.conversation,
-            prompts=plan.pricing.prompts,
-            choices=plan.pricing.choices,
-            pace_s=plan.paces.read_ms / 1000 if plan.paces.read_ms and model.paces else 0.0,
-            exclude=self._tried,
-            only=plan.replicas,
-        )
-        if (name := await model.scheduler.acquire(placement)) is None:
-            raise model.unreachable(tried=bool(self._tried))
-        self._placement = placement
-        self._reservation.facts["held_s"] += placement.held_s
-        return model.replica(name)
-
-    async def forward(self, replica: Replica) -> bool:
-        """Send the request, and read the answer or pass its events on. False if another replica must be tried."""
-        request, plan = self._request, self._plan
-        path = self._dialect.path + "?" * bool(request.query) + request.query
-        headers = isolated_headers(request.headers, request.key) | dict([JSON_TYPE])
-        self._replica = replica
-        replica.breaker.asked(self._model.trial, alone=len(self._model.replicas) == 1)
-        paces = self._plan.paces if replica.paces else FULL_SPEED
-        pacing = Pacing(paces, self._silent_tokens()) if replica.paces else None
-        self._reservation.dispatched(self._accounting.metering.accounts[replica.name], paces, replica.tokens_per_step)
-        running_count = plan.cap_binds and replica.kind.keeps_caps
-        self._stream, changes = self._dialect.stream(request.body, plan.pricing, running_count=running_count)
-        thinking = self._thinking_fields(offer=may_bound(replica) and not self._budget_refused)
-        try:
-            data = payload(request, self._model, plan, replica.kind, changes | thinking)
-            self._response = response = await replica.send(self._caller, "POST", path, headers, data, pacing)
-        except NeverSent:
-            return self._try_another(replica)
-        del data
-        if response.status in FULL and self._has_another(replica):
-            replica.breaker.silent_since_s = None
-            return self._try_another(replica)
-        offered = thinking and not self._thinking_fields(offer=False)
-        if not self._stream or response.status != 200 or response.content_type != "text/event-stream":
-            self._data = await read_whole(response, partial(self._intake.hold_answer, self._caller))
-            if not (offered and response.status >= 400 and REFUSAL in self._data):
-                return True
-        elif (head := await head_unless_refused(response) if offered else b"") is not None:
-            overrun = self._overrun(replica)
-            # A stream lives long, and need not keep its prompt.
-            self._request = request = request._replace(data=b"", body={})
-            self._plan.changes = {}
-            await self._relay(response, self._stream, overrun, replica.breaker, head)
-            return True
-        response.close()
-        self._data, self._budget_refused = None, True
-        return await self.forward(replica)
+    async def forward(self) -> None:
+        """Offer the request to one replica after another, and read the answer or pass its events on."""
+        pipeline, tried = self._pipeline, list[str]()
+        if self._plan.summarizer:  # only now, so that a summary cannot take the request's own budget
+            await pipeline.summaries.add_to(self._request, self._model, self._plan, partial(_ask, pipeline))
+        if not self._model.healthy:
+            await self._model.probe()
+        while True:
+            await self._schedule(tried)
+            try:
+                return await self._send(tried)
+            except NotBegun:
+                self._leave(None)
+                tried.append(self._replica.name)
 
     async def settle(self) -> None:
-        """Charge for an answer that the engine has ended, and end it for the caller."""
-        stream, response, data, self._data = self._stream, self._response, self._data, None
+        """Charge for an answer that the engine has ended, and end it for the caller. Raises `ApiError` if it is bad."""
+        caller, stream, response, data, self._data = self._caller, self._stream, self._response, self._data, b""
+        if stream and caller.answer_started:
+            return await self._settle_stream(stream)
         assert response is not None
-        if data is None:
-            assert stream is not None
-            if stream.failed and not (stream.usage or stream.written()[0]):  # it is an error answer under status 200
-                return await self._finish(stream.failure(await self._settle_error(*stream.error()), None), _FAREWELL_S)
-            if stream.failed or not stream.complete:
-                return await self.fail(_broke_off())
-            energy = await self._charge("ok", stream.usage)
-            return await self._finish(stream.ending(energy, self._counted), _SLOW_READER_S)
-        status, headers = response.status, returned_headers(response)
-        if not 200 <= status < 300:
-            await self._settle_error(status, data)
-            error = engine_error(status, data)
-            if self._caller.kept_alive or (self._dialect.rewords_overflow and isinstance(error, Overflow)):
+        if not 200 <= response.status < 300:
+            await self._settle_error(response.status, data)
+            error = engine_error(response.status, data)
+            if caller.kept_alive or (self._dialect.rewords_overflow and isinstance(error, Overflow)):
                 raise error
-        elif self._caller.kept_alive:
-            return await self.fail(ApiError(502, "upstream_invalid", "The engine's answer is not a stream."))
+        elif caller.kept_alive:
+            raise ApiError(502, "upstream_invalid", "The engine's answer is not a stream.")
         elif response.content_type == "application/octet-stream" and not self._plan.pricing.choices:
             await self._charge("ok", None, {})  # embeddings as bare bytes have no place for the energy
         elif (answer := self._dialect.answer(data)) is None:
-            return await self.fail(ApiError(502, "upstream_invalid", "The engine's answer is not a JSON object."))
+            raise ApiError(502, "upstream_invalid", "The engine's answer is not a JSON object.")
         else:
             energy = await self._charge("ok", answer.get("usage"), answer)
             if answer and "energy" not in answer and (data := data.rstrip()).endswith(b"}"):
@@ -190,17 +158,17 @@ class Handler:
             else:
                 data = json.dumps({**answer, "energy": energy}).encode()
         answer = None  # a slow reader should hold only the bytes
-        return await self._caller.answer(status, data, headers)
+        return await caller.answer(response.status, data, returned_headers(response))
 
-    async def fail(self, cause: Exception) -> None:
+    async def fail(self, error: ApiError) -> None:
         """End a request early, and charge what an engine is known or likely to have done."""
-        error, stream = cause if isinstance(cause, ApiError) else _broke_off(), self._stream
+        stream = self._stream
         self._reservation.facts["error_status"] = error.status
-        if self._replica is None or isinstance(error, OutOfSockets):
+        if self._placement is None or isinstance(error, OutOfSockets):
             self._reservation.settle(error.outcome, None)
             raise error
         if error.status in (502, 504):
-            self._judge(worked=False)
+            self._model.failed(self._replica, self._dialect, self._key_id)
         energy = await self._charge(error.outcome, stream and stream.usage)
         if stream is None or not self._caller.answer_started:
             raise error
@@ -212,96 +180,100 @@ class Handler:
         self._leave(None)
         self._reservation.settle("error", None)
 
-    async def _settle_error(self, status: int, data: bytes) -> Json:
-        """Charge for what an engine did before its error, and give the `energy` object. A refusal is free."""
-        replica, reservation = self._replica, self._reservation
-        assert replica is not None
-        reservation.facts["error_status"] = status
-        if is_failure(status):
-            self._judge(worked=False)
-        else:
+    async def _schedule(self, tried: list[str]) -> None:
+        """Wait while the request is held, and choose among the replicas that have not been tried."""
+        plan, model = self._plan, self._model
+        placement = Placement(
+            key=self._key_id,
+            input_tokens=plan.input_tokens,
+            output_tokens=plan.output_cap,
+            cached_tokens=plan.cached_tokens,
+            deadline_s=plan.deadline_s,
+            conversation=plan.conversation,
+            prompts=plan.pricing.prompts,
+            choices=plan.pricing.choices,
+            pace_s=plan.paces.read_ms / 1000 if plan.paces.read_ms and model.paces else 0.0,
+            exclude=tried,
+            only=plan.replicas,
+        )
+        if (name := await model.scheduler.acquire(placement)) is None:
+            raise model.unreachable(tried=bool(tried))
+        self._placement, self._replica = placement, model.replica(name)
+        self._reservation.facts["held_s"] += placement.held_s
+
+    async def _send(self, tried: list[str]) -> None:
+        """Send the request to its replica, and take the answer. Raises `NotBegun` if another must be tried."""
+        request, plan, model, replica = self._request, self._plan, self._model, self._replica
+        replica.breaker.asked(model.trial, alone=len(model.replicas) == 1)
+        account = self._pipeline.accounting.metering.accounts[replica.name]
+        self._reservation.dispatched(account, plan.paces if replica.paces else FULL_SPEED, replica.tokens_per_step)
+        running_count = plan.cap_binds and replica.kind.keeps_caps
+        self._stream, changes = self._dialect.stream(request.body, plan.pricing, running_count=running_count)
+        thinking = thinking_fields(request, model, plan, offer=may_bound(replica) and not self._budget_refused)
+        offered = thinking and not thinking_fields(request, model, plan, offer=False)
+        longest = plan.output_cap or model.planner.context_tokens or _LONGEST_ANSWER_TOKENS
+        silent_tokens = 1 if request.body.get("stream") else longest
+        self._response = response = await replica.send(
+            self._caller, request, self._payload(changes | thinking), plan.paces, silent_tokens
+        )
+        del request  # so that `_relay` can free the prompt
+        if response.status in FULL and model.has_another(plan.replicas, {replica.name, *tried}):
             replica.breaker.silent_since_s = None
-            if status == 404:  # it may lack a model or a route that the others have
-                replica.breaker.missed(reservation.key and reservation.key.id)
-        usage = (parse_json(data) or {}).get("usage")
-        if self._dialect.usage(usage) or worked_before(status, data, reservation.engine_s):
-            return await self._charge("error", usage)
-        self.close()
-        await reservation.written()
-        return {"energy_joules": 0.0, "request_id": reservation.id}
+            raise NotBegun
+        if not self._stream or response.status != 200 or response.content_type != "text/event-stream":
+            self._data = await read_whole(response, partial(self._pipeline.intake.hold_answer, self._caller))
+            if not (offered and response.status >= 400 and REFUSAL in self._data):
+                return None
+        elif (head := await head_unless_refused(response) if offered else b"") is not None:
+            return await self._relay(response, self._stream, head)
+        response.close()
+        self._budget_refused = True
+        return await self._send(tried)
 
-    def _has_another(self, replica: Replica) -> bool:
-        others = set(self._plan.replicas or self._model.replicas) - {replica.name, *self._tried}
-        return any(each.healthy for name, each in self._model.replicas.items() if name in others)
+    def _payload(self, changes: Json) -> bytes:
+        """The client's own bytes, unless the plan, these `changes`, its key or the kind of engine change anything."""
+        request, plan, config, kind = self._request, self._plan, self._model.config, self._replica.kind
+        body, changes = request.body, plan.changes | changes
+        if plan.output_cap is not None and plan.cap_binds:
+            changes |= self._dialect.capped(body, plan.output_cap)
+        if config.upstream_model not in (None, body.get("model")):
+            changes["model"] = config.upstream_model
+        sent = body | changes if changes else body
+        if body.get("service_tier") == "flex":  # the gateway has acted on it
+            sent = {field: value for field, value in sent.items() if field != "service_tier"}
+        sent = kind.adapt(isolated(sent, request, config, kind))
+        return request.data if sent is body else orjson.dumps(sent)
 
-    def _try_another(self, replica: Replica) -> bool:
-        self._leave(None)
-        self._tried.append(replica.name)
-        return False
-
-    def _judge(self, *, worked: bool) -> None:
-        assert self._replica is not None
-        self._model.note_route(self._dialect, worked=worked)
-        if worked:
-            self._replica.breaker.succeeded()
-        else:
-            self._replica.breaker.failed(self._reservation.key and self._reservation.key.id)
-
-    def _silent_tokens(self) -> int:
-        """How many tokens the engine may write before it sends anything."""
-        if self._request.body.get("stream"):
-            return 1
-        return self._plan.output_cap or self._model.planner.context_tokens or _LONGEST_ANSWER_TOKENS
-
-    def _thinking_fields(self, *, offer: bool) -> Json:
-        """The fields that bound thinking: to leave room under the gateway's cap, or to none for a summary."""
-        request, cap = self._request, self._plan.output_cap
-        if request.summarizes is not None:
-            return self._dialect.thinking_bounded(request.body, 0, offer=offer)
-        if cap is None or self._watch is None:
-            return {}
-        tokens = thinking_tokens(cap, self._model.config.truncation.answer_tokens)
-        return self._dialect.thinking_bounded(request.body, tokens, offer=offer)
-
-    def _overrun(self, replica: Replica) -> CapWatch | None:
-        """What watches a stream whose cap a limit or a budget relies on."""
-        plan, stream = self._plan, self._stream
-        if self._cap_tokens is None or stream is None or not plan.cap_binds:
-            return None
-        echoed = plan.exact_input_tokens() * plan.pricing.choices if self._request.body.get("echo") else 0
-        return CapWatch(self._cap_tokens + echoed, lambda: stream.usage, guess=not replica.kind.keeps_caps)
-
-    async def _relay(
-        self,
-        response: aiohttp.ClientResponse,
-        stream: EventStream,
-        overrun: CapWatch | None,
-        breaker: CircuitBreaker,
-        head: bytes,
-    ) -> None:
-        caller, read = self._caller, response.content.readany
+    async def _relay(self, response: aiohttp.ClientResponse, stream: EventStream, head: bytes) -> None:
+        """Pass a stream's events on, of which `head` has been read already."""
+        caller, plan, replica, read = self._caller, self._plan, self._replica, response.content.readany
+        overrun = None
+        if self._cap_tokens is not None and plan.cap_binds:
+            echoed = plan.exact_input_tokens() * plan.pricing.choices if self._request.body.get("echo") else 0
+            overrun = CapWatch(self._cap_tokens + echoed, guess=not replica.kind.keeps_caps)
+        # A stream lives long, and need not keep its prompt.
+        self._request, plan.changes = self._request._replace(data=b"", body={}), {}
         await caller.start(200, [*returned_headers(response), (b"x-accel-buffering", b"no")])
-        send, feed, unnoted = caller.send, stream.feed, self._stores
-        data, watch, parsed = head or await read(), self._watch, self._dialect.path in PARSED_ROUTES
-        self._accounting.counters.first_tokens[self._model.name].add(self._reservation.first_token())
+        data, watch = head or await read(), self._watch
+        unnoted, parsed = self._stores, self._dialect.path in PARSED_ROUTES
+        self._pipeline.accounting.counters.first_tokens[self._model.name].add(self._reservation.first_token())
         while data:
-            caller.progressed, breaker.silent_since_s = True, None
-            if events := feed(data):
+            caller.progressed, replica.breaker.silent_since_s = True, None
+            if events := stream.feed(data):
                 if unnoted and stream.answer_id is not None:
                     # Before the client has the id, since it may at once ask another gateway to cancel the response.
                     unnoted = False
                     self._note(stream.answer_id, None)
-                    await self._stored.written()
-                if overrun and overrun.after(events) and not stream.done:
+                    await self._pipeline.stored.written()
+                if overrun and overrun.after(events, stream.usage) and not stream.done:
                     raise ApiError(502, "output_cap_exceeded", "The engine wrote far past the output cap.")
                 if watch and not watch.answered:
                     watch.see_events(events)
                 if parsed:
                     self._texts.see(events)
-                caller.sent_events = True
-                await send({"type": "http.response.body", "body": events, "more_body": True})
+                await caller.write(events)
             else:
-                self._intake.hold_answer(caller, len(stream.partial))
+                self._pipeline.intake.hold_answer(caller, len(stream.partial))
             if stream.done:
                 # Reading to the end keeps the connection for the next request, but is not worth waiting for.
                 if not response.content.is_eof():
@@ -311,12 +283,36 @@ class Handler:
                 return
             data = await read()
         if events := stream.end_of_input():
-            await send({"type": "http.response.body", "body": events, "more_body": True})
+            await caller.write(events)
+
+    async def _settle_stream(self, stream: EventStream) -> None:
+        if stream.failed and not (stream.usage or stream.written()[0]):  # it is an error answer under status 200
+            await self._finish(stream.failure(await self._settle_error(*stream.error()), None), _FAREWELL_S)
+        elif stream.failed or not stream.complete:
+            raise _broke_off()
+        else:
+            await self._finish(stream.ending(await self._charge("ok", stream.usage)), _SLOW_READER_S)
+
+    async def _settle_error(self, status: int, data: bytes) -> Json:
+        """Charge for what an engine did before its error, and give the `energy` object. A refusal is free."""
+        breaker, reservation = self._replica.breaker, self._reservation
+        reservation.facts["error_status"] = status
+        if is_failure(status):
+            self._model.failed(self._replica, self._dialect, self._key_id)
+        else:
+            breaker.silent_since_s = None
+            if status == 404:  # it may lack a model or a route that the others have
+                breaker.missed(self._key_id)
+        usage = (parse_json(data) or {}).get("usage")
+        if self._dialect.usage(usage) or worked_before(status, data, reservation.engine_s):
+            return await self._charge("error", usage)
+        self.close()
+        await reservation.written()
+        return {"energy_joules": 0.0, "request_id": reservation.id}
 
     def _note(self, answer_id: object, usage: Usage | None) -> None:
-        assert self._replica is not None
         tokens = usage.input_tokens + usage.output_tokens if usage else None
-        self._stored.note(answer_id, self._reservation.key, self._replica.name, tokens)
+        self._pipeline.stored.note(answer_id, self._request.key, self._replica.name, tokens)
 
     async def _finish(self, data: bytes, within_s: float) -> None:
         with suppress(TimeoutError):
@@ -326,60 +322,58 @@ class Handler:
     async def _charge(self, outcome: Outcome, reported: object, answer: Json | None = None) -> Json:
         """Settle the reservation, and give the answer's `energy` object."""
         plan, model, reservation, replica = self._plan, self._model, self._reservation, self._replica
-        assert replica is not None
-        usage, sequences, warnings = self._dialect.usage(reported), plan.pricing.sequences, []
-        if outcome == "ok":
-            self._judge(worked=True)
-        if self._stores:  # it goes in the same transaction as the row
-            self._note(answer.get("id") if answer else self._stream and self._stream.answer_id, usage)
-        self._leave(usage.output_tokens // sequences if usage and sequences and outcome == "ok" else None)
+        counted, sequences, facts = self._dialect.usage(reported), plan.pricing.sequences, reservation.facts
         paces = reservation.paces or FULL_SPEED
-        if usage is not None:
-            if usage.cached_tokens is None and outcome != "ok":  # a running count says nothing of the cache
-                usage = usage._replace(
-                    cached_tokens=likely_cached(model.profile, plan, *usage[:2], reservation.engine_s)
-                )
-            if not any(paces):
-                replica.note_speed(usage.output_tokens / max(1, sequences), reservation.engine_s)
-            if usage.cached_tokens is None and sequences and model.config.prefix_cache:
-                warnings.append("cached_unknown")
-        else:
-            tokens_per_s = min(replica.tokens_per_s, 1000 / paces.read_ms) if paces.read_ms else replica.tokens_per_s
-            read, written, *_ = usage = self._estimated(outcome, answer, tokens_per_s)
-            self._counted = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-            warnings.append("usage_estimated")
-        if self._budget_refused and outcome == "ok":  # so the fault was not the request's own
-            replica.thinking_refused_s = time.monotonic()
-        if self._watch and (why := too_old(replica, self._dialect)):
-            warnings.append("thinking_unbounded")
-            model.warn_once(why)
-        if self._watch and outcome == "ok" and usage.output_tokens >= (plan.output_cap or 0) * sequences:
-            if answer:
-                self._watch.see(answer)
-            warnings += ["answer_empty"] * (not self._watch.answered)
-        if "usage_estimated" in warnings or plan.truncation or plan.output_limited or plan.video or plan.shadow:
-            warnings += plan.warnings
-        # A video that the prefix cache held did not pass through the tower.
-        video_tokens = plan.video["tokens_after"] if plan.video and usage.cached_tokens else 0
-        encoded = min(1.0, (usage.input_tokens - (usage.cached_tokens or 0)) / video_tokens) if video_tokens else 1.0
-        reservation.facts |= settle_savings(plan, usage, replica.cache_hits, encoded)
+        if outcome == "ok":
+            model.succeeded(replica, self._dialect)
+            if self._budget_refused:  # so the fault was not the request's own
+                replica.thinking_refused_s = time.monotonic()
+        if self._stores:  # it goes in the same transaction as the row
+            self._note(answer.get("id") if answer else self._stream and self._stream.answer_id, counted)
+        self._leave(counted.output_tokens // sequences if counted and sequences and outcome == "ok" else None)
+        usage = counted or self._estimated(outcome, answer, paces.read_ms)
+        if counted and counted.cached_tokens is None and outcome != "ok":  # a running count says nothing of the cache
+            usage = usage._replace(cached_tokens=likely_cached(model.profile, plan, *usage[:2], reservation.engine_s))
+        if counted and not any(paces):
+            replica.note_speed(usage.output_tokens / max(1, sequences), reservation.engine_s)
+        if self._stream and not counted:  # its client may have asked for the usage
+            read, written, *_ = usage
+            self._stream.usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        encoded = encoded_share(plan, usage)
+        facts |= settle_savings(plan, usage, replica.cache_hits, encoded)
         unread = self._texts.unread_tokens(usage.output_tokens, replica.tokens_per_step or 1)
         reservation.unread_tokens = unread if plan.is_read else usage.output_tokens
         row = reservation.settle(outcome, usage, encoded, model.profile_warning)
-        if outcome != "disconnect" and not await reservation.written():
-            warnings.append("ledger_unavailable")
+        unwritten = outcome != "disconnect" and not await reservation.written()
         usage = usage._replace(concurrency=row.concurrency or 1.0)
         energy = energy_object(model, plan, usage, row.corrected_joules, reservation.correction, reservation.learned)
-        if (reservation.facts.get("saved_joules") or 0) < 0:
-            warnings.append("cut_lost_cache")
-        energy["warnings"] += warnings + ["pace_ignored"] * (plan.paces != paces)
-        account, cut_short = self._accounting.metering.accounts[replica.name], self._deadline_s != plan.deadline_s
-        energy["warnings"] += ["upstream_not_one_engine"] * (account.load.engines > 1) + ["deadline_capped"] * cut_short
-        energy["pace_ms"], energy["unread_pace_ms"], energy["deadline_s"] = *paces, self._deadline_s or 0
-        energy["request_id"], energy["held_s"] = reservation.id, round(reservation.facts["held_s"], 3)
+        if not counted or plan.truncation or plan.output_limited or plan.video or plan.shadow:
+            energy["warnings"] += plan.warnings
+        warnings = {
+            "usage_estimated": not counted,
+            "cached_unknown": counted and usage.cached_tokens is None and sequences and model.config.prefix_cache,
+            "thinking_unbounded": self._watch and too_old(model, replica, self._dialect),
+            "answer_empty": outcome == "ok" and self._only_thought(usage, answer),
+            "ledger_unavailable": unwritten,
+            "cut_lost_cache": (facts.get("saved_joules") or 0) < 0,
+            "pace_ignored": plan.paces != paces,
+            "upstream_not_one_engine": self._pipeline.accounting.metering.accounts[replica.name].load.engines > 1,
+            "deadline_capped": facts["deadline_s"] != plan.deadline_s,
+        }
+        energy["warnings"] += [code for code, applies in warnings.items() if applies]
+        energy["pace_ms"], energy["unread_pace_ms"], energy["deadline_s"] = *paces, facts["deadline_s"] or 0
+        energy["request_id"], energy["held_s"] = reservation.id, round(facts["held_s"], 3)
         return energy
 
-    def _estimated(self, outcome: Outcome, answer: Json | None, tokens_per_s: float) -> Usage:
+    def _only_thought(self, usage: Usage, answer: Json | None) -> bool:
+        """Whether the model spent the whole of a cap that the gateway set on thinking."""
+        if self._watch is None or usage.output_tokens < (self._cap_tokens or 0):
+            return False
+        if answer:
+            self._watch.see(answer)
+        return not self._watch.answered
+
+    def _estimated(self, outcome: Outcome, answer: Json | None, pace_ms: float) -> Usage:
         """The usage of a request whose engine reported none at its end. No estimate is above the cap."""
         plan, stream, profile, engine_s = self._plan, self._stream, self._model.profile, self._reservation.engine_s
         counter, opening = self._model.planner.counter, self._dialect.usage(stream and stream.opening_usage)
@@ -389,7 +383,8 @@ class Handler:
         elif stream is not None and self._caller.answer_started:
             written = seen = text_tokens(counter, *stream.written())
         else:
-            written, seen = int(engine_s * tokens_per_s) * plan.pricing.sequences, 0
+            token_s = max(1 / self._replica.tokens_per_s, pace_ms / 1000)
+            written, seen = int(engine_s / token_s) * plan.pricing.sequences, 0
             if outcome == "error":  # it may have failed while it read the prompt
                 read = round(read * read_share(profile, read, engine_s))
         written = written if self._cap_tokens is None else min(written, self._cap_tokens)
@@ -403,7 +398,7 @@ class Handler:
             self._response.close()  # a connection whose answer was read to the end is already back in the pool
         if self._placement is not None:
             self._model.scheduler.release(self._placement, output_tokens)
-        self._replica = None
+        self._placement = None
 
 
 def _broke_off() -> ApiError:

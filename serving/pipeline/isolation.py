@@ -6,6 +6,7 @@ from contextlib import suppress
 import orjson
 
 from serving.api.dialects import Json
+from serving.api.request import Request
 from serving.config import ModelConfig
 from serving.ledger.records import Key
 from serving.upstreams.kinds.base import EngineKind
@@ -13,8 +14,9 @@ from serving.upstreams.kinds.base import EngineKind
 _PRIORITY_HEADER = b"x-vllm-priority"
 
 
-def isolated(body: Json, path: str, key: Key | None, config: ModelConfig, kind: EngineKind) -> Json:
+def isolated(body: Json, request: Request, config: ModelConfig, kind: EngineKind) -> Json:
     """The body to send to an engine of that kind: `body` itself if nothing must change."""
+    key, path = request.key, request.path
     if body.get("priority") is not None and not _may_jump(key) and kind.jumps_the_queue(body["priority"]):
         body = {name: value for name, value in body.items() if name != "priority"}
     if key is None or config.share_prefix_cache or not ("cache_salt" in body or kind.takes_cache_salt(path)):

@@ -2,13 +2,13 @@
 
 from serving.accounting.refusals import admin_only, refuse_budgeted, refuse_model
 from serving.accounting.stored_responses import StoredResponses
-from serving.api.caller import Caller
+from serving.api.caller import JSON_TYPE, Caller
 from serving.api.dialects import Json
-from serving.api.intake import Intake
 from serving.api.request import LIMIT_HEADERS, Request
 from serving.errors import ApiError, invalid
 from serving.ledger.records import Key, Stored
 from serving.limits import RequestLimits
+from serving.pipeline import Pipeline
 from serving.truncation.planner import RequestPlan, cannot_count
 from serving.upstreams.models import Model, Models
 from serving.video.parts import NO_VIDEO, has_video, hides_video, may_hold_video
@@ -19,43 +19,39 @@ _INSTRUCTION_TOKENS = 128
 
 
 async def prepare(
-    request: Request, caller: Caller, models: Models, intake: Intake, stored: StoredResponses, *, quote: bool = False
+    pipeline: Pipeline, request: Request, caller: Caller, *, quote: bool = False
 ) -> tuple[Request, Model, RequestPlan]:
     """Parse a request, find its model, and fit it to its limits. Raises `ApiError` if it cannot be served."""
-    dialect, size_bytes = request.dialect, len(request.data)
-    history: Stored | None = None
-    rough = not quote and not (request.key and request.key.budgeted)  # quotes and reservations need exact counts
+    dialect, key, intake = request.dialect, request.key, pipeline.intake
+    rough = not quote and not (key and key.budgeted)  # quotes and reservations need exact counts
 
-    def read() -> tuple[Model, Json, RequestPlan | None]:
+    def read() -> tuple[Request, Model, RequestPlan | None]:
+        """All that needs no waiting. The plan is None until a video has been decoded, or a stored history found."""
         body = intake.parse(request.data)
+        parsed = request._replace(body=body, headers=request.headers | dict([JSON_TYPE]))
         if body.get("stream") and dialect.keep_alive and not quote:
             caller.streams = dialect
         # The operator chose the model that writes summaries.
-        model = permitted(request.key if request.summarizes is None else None, models, body.get("model"))
+        model = permitted(key if request.summarizes is None else None, pipeline.models, body.get("model"))
         if may_hold_video(request.data):
             if dialect.takes_video and has_video(body.get(dialect.prompt_field)):
-                return model, body, None
+                return parsed, model, None
             if hides_video(body):
                 raise invalid(dialect.prompt_field, NO_VIDEO)
-        return model, body, None if dialect.continues(body) else planned(model, body)
+        return parsed, model, None if dialect.continues(body) else _planned(parsed, model, rough)
 
-    def planned(model: Model, body: Json, plan: RequestPlan | None = None) -> RequestPlan:
-        planner = model.planner_for(request.key)
-        plan = plan or planner.plan(dialect, body, _limits(request, model), _tokens(history), rough=rough)
-        return _with_terms(request, body, model, plan, history)
-
-    model, body, plan = await intake.compute(caller, size_bytes, read)
+    request, model, plan = await intake.compute(caller, request.data, read)
     if plan is None and dialect.takes_video:
         limits, max_kv_bytes = _limits(request, model), request.number(b"x-sweetspot-max-kv-bytes")
         with caller:
-            pruned = await model.videos.plan(model.planner_for(request.key), body, limits, max_kv_bytes)
+            pruned = await model.videos.plan(model.planner_for(key), request.body, limits, max_kv_bytes)
         pruned.summarizer = None  # its messages are no longer the request's own
-        plan = await intake.compute(caller, size_bytes, lambda: planned(model, body, pruned))
+        plan = await intake.compute(caller, request.data, lambda: _with_terms(request, model, pruned, None))
     elif plan is None:
         with caller:
-            history = await continued(body, request.key, stored)
-        plan = await intake.compute(caller, size_bytes, lambda: planned(model, body))
-    return request._replace(body=body), model, plan
+            history = await continued(request, pipeline.stored)
+        plan = await intake.compute(caller, request.data, lambda: _planned(request, model, rough, history))
+    return request, model, plan
 
 
 def permitted(key: Key | None, models: Models, name: object) -> Model:
@@ -68,16 +64,23 @@ def permitted(key: Key | None, models: Models, name: object) -> Model:
     return model
 
 
-async def continued(body: Json, key: Key | None, stored: StoredResponses) -> Stored | None:
+async def continued(request: Request, stored: StoredResponses) -> Stored | None:
     """The stored response that a request continues, which must be its key's own."""
+    body, key = request.body, request.key
     if body.get("conversation") and key is not None and not key.admin:
         raise admin_only("use a conversation, since the gateway does not know whose it is")
     return await stored.find(body["previous_response_id"], key) if body.get("previous_response_id") else None
 
 
-def _with_terms(request: Request, body: Json, model: Model, plan: RequestPlan, history: Stored | None) -> RequestPlan:
+def _planned(request: Request, model: Model, rough: bool, history: Stored | None = None) -> RequestPlan:
+    planner, limits = model.planner_for(request.key), _limits(request, model)
+    plan = planner.plan(request.dialect, request.body, limits, _tokens(history), rough=rough)
+    return _with_terms(request, model, plan, history)
+
+
+def _with_terms(request: Request, model: Model, plan: RequestPlan, history: Stored | None) -> RequestPlan:
     """Complete a plan with what the request's headers, key and model set."""
-    dialect, key, reserved = request.dialect, request.key, plan.input_tokens + plan.spare_tokens
+    dialect, key, body, reserved = request.dialect, request.key, request.body, plan.input_tokens + plan.spare_tokens
     if request.summarizes is not None:
         if plan.truncation:  # a summary of what was left would pass for the whole
             raise ApiError(400, "context_length_exceeded", "What it was to summarize is over the limits.")
@@ -95,9 +98,8 @@ def _with_terms(request: Request, body: Json, model: Model, plan: RequestPlan, h
         if model.planner.context_tokens is None:
             refuse_budgeted(key, "The length of a stored history is unknown")
         reserved = max(reserved, model.planner.context_tokens or 0)
-    # Holding gathers requests to share decode steps, and an embedding has none.
-    plan.deadline_s = _deadline_s(request, model, body) if plan.pricing.choices else None
-    if plan.pricing.choices:
+    if plan.pricing.choices:  # holding and pacing make requests share decode steps, and an embedding has none
+        plan.deadline_s = _deadline_s(request, model)
         paces, plan.is_read = _paces(request, model), bool(body.get("stream")) and not _is_structured(body)
         plan.paces = paces if plan.is_read else paces.unread()
     holder = history.upstream if history else None
@@ -112,7 +114,7 @@ def _tokens(history: Stored | None) -> int:
 
 def _limits(request: Request, model: Model) -> RequestLimits:
     """The key's limits or else the model's, tightened by the request's headers."""
-    limits = model.planner_for(request.key).settings.limits if request.key and request.key.truncation else model.limits
+    limits = model.planner_for(request.key).settings.limits
     if not request.headers.keys().isdisjoint(LIMIT_HEADERS):
         limits = limits.tightened(RequestLimits(*map(request.number, LIMIT_HEADERS)))
     if request.summarizes is not None and limits.max_input_tokens:  # the instruction may follow a full prompt
@@ -120,10 +122,10 @@ def _limits(request: Request, model: Model) -> RequestLimits:
     return limits
 
 
-def _deadline_s(request: Request, model: Model, body: Json) -> float | None:
+def _deadline_s(request: Request, model: Model) -> float | None:
     """How long the request may be held: its own word first, then its key's."""
-    asked, tier, key = request.number(b"x-sweetspot-deadline-s", allow_zero=True), body.get("service_tier"), request.key
-    if asked is not None:
+    tier, key = request.body.get("service_tier"), request.key
+    if (asked := request.number(b"x-sweetspot-deadline-s", allow_zero=True)) is not None:
         return asked or None
     if key is not None and key.deadline_s is not None and tier in (None, "auto", "flex"):
         return key.deadline_s or None

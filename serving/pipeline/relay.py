@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from urllib.parse import parse_qs, quote
+from urllib.parse import parse_qs
 
 import aiohttp
 import orjson
@@ -18,10 +18,10 @@ from serving.api.request import Request
 from serving.errors import ApiError, invalid
 from serving.ledger.records import Stored
 from serving.pipeline import Pipeline
-from serving.pipeline.isolation import isolated, isolated_headers
+from serving.pipeline.isolation import isolated
 from serving.pipeline.planning import continued, permitted
 from serving.upstreams.models import Model
-from serving.upstreams.replica import NeverSent, Replica
+from serving.upstreams.replica import NotBegun, Replica
 from serving.upstreams.transport import returned_headers
 from serving.video.parts import NO_VIDEO, hides_video
 
@@ -51,11 +51,12 @@ async def relay(pipeline: Pipeline, request: Request, caller: Caller) -> None:
     body: Json = {}
     is_json = b"json" in request.headers.get(b"content-type", b"json").lower() and _OBJECT.match(data)
     if is_json or (data and path.startswith("/responses/")):
-        body = await intake.compute(caller, len(data), lambda: intake.parse(data))
-        if await intake.compute(caller, len(data), lambda: hides_video(body)):
+        body = await intake.compute(caller, data, lambda: intake.parse(data))
+        if await intake.compute(caller, data, lambda: hides_video(body)):
             raise invalid("messages", NO_VIDEO)
+    request = request._replace(body=body)
     with caller:
-        stored = await continued(body, request.key, pipeline.stored) or stored
+        stored = await continued(request, pipeline.stored) or stored
     name = body.get("model") or [None, *parse_qs(request.query).get("model", ())][-1]
     holders = [model for model in models.values() if stored and stored.upstream in model.replicas]
     model = next(iter(holders or models.values())) if name is None else permitted(request.key, models, name)
@@ -67,14 +68,14 @@ async def relay(pipeline: Pipeline, request: Request, caller: Caller) -> None:
     replicas = [holder] if holder else [model.replicas[each] for each in model.with_adapter(name) or model.replicas]
     with caller, ExitStack() as unpriced_work:
         if path in _ADAPTER_ROUTES and request.method == "POST":
-            response = await _change_adapter(request, body, caller, model)
+            response = await _change_adapter(request, caller, model)
         else:
-            response = await _send(request, body, caller, model, replicas, partial(_as_unseen, pipeline, unpriced_work))
+            response = await _send(request, caller, model, replicas, partial(_as_unseen, pipeline, unpriced_work))
         try:
             await caller.start(response.status, returned_headers(response))
             async for piece in response.content.iter_any():
                 caller.progressed = True
-                await caller.send({"type": "http.response.body", "body": piece, "more_body": True})
+                await caller.write(piece)
         except aiohttp.ClientError:
             return  # the connection is closed with the body unfinished, which tells the client
         finally:
@@ -122,12 +123,12 @@ def _as_unseen(pipeline: Pipeline, until: ExitStack, replica: Replica) -> None:
     until.callback(lambda: unseen.end_relaying(token, time.monotonic()))
 
 
-async def _change_adapter(request: Request, body: Json, caller: Caller, model: Model) -> aiohttp.ClientResponse:
+async def _change_adapter(request: Request, caller: Caller, model: Model) -> aiohttp.ClientResponse:
     """Load or unload a LoRA adapter on every replica that needs it. Gives the first failure, or else a success."""
     await model.probe()
-    name, loading, replicas = body.get("lora_name"), request.path == _ADAPTER_ROUTES[0], [*model.replicas.values()]
-    needed = [each for each in replicas if (name in each.adapters) != loading or body.get("load_inplace")]
-    sending = (_send(request, body, caller, model, [each]) for each in needed or replicas[:1])
+    body, loading, replicas = request.body, request.path == _ADAPTER_ROUTES[0], [*model.replicas.values()]
+    needed = [r for r in replicas if (body.get("lora_name") in r.adapters) != loading or body.get("load_inplace")]
+    sending = (_send(request, caller, model, [each], None) for each in needed or replicas[:1])
     outcomes = await asyncio.gather(*sending, return_exceptions=True)
     answers = sorted((each for each in outcomes if isinstance(each, aiohttp.ClientResponse)), key=lambda each: each.ok)
     errors = [each for each in outcomes if isinstance(each, BaseException)]
@@ -140,30 +141,22 @@ async def _change_adapter(request: Request, body: Json, caller: Caller, model: M
 
 
 async def _send(
-    request: Request,
-    body: Json,
-    caller: Caller,
-    model: Model,
-    replicas: list[Replica],
-    on_work: Callable[[Replica], None] | None = None,
+    request: Request, caller: Caller, model: Model, replicas: list[Replica], on_work: Callable[[Replica], None] | None
 ) -> aiohttp.ClientResponse:
     """Send the request to the first of the replicas that can be reached."""
-    target, key = quote(request.path, safe="/:@") + "?" * bool(request.query) + request.query, request.key
-    headers, name = isolated_headers(request.headers, key), model.config.upstream_model
+    body, name = request.body, model.config.upstream_model
     works, administers = _may_use_the_gpu(request), _administers(request)
+    lend_key = not administers or request.key is not None  # a key that has come this far is an admin's
     for replica in sorted(replicas, key=lambda replica: not model.takes_requests(replica)):
         sent = body | {"model": name} if "model" in body and name not in (None, body["model"]) else body
         if body and works and not administers:
-            sent = isolated(sent, request.path, key, model.config, replica.kind)
+            sent = isolated(sent, request, model.config, replica.kind)
         data = request.data if sent is body else orjson.dumps(sent)
         if works and on_work:
             on_work(replica)
         try:
-            lend_key = not administers or key is not None  # a key that has come this far is an admin's
-            return await replica.send(
-                caller, request.method, target, headers, data, at_root=request.at_root, lend_key=lend_key
-            )
-        except NeverSent:
+            return await replica.send(caller, request, data, lend_key=lend_key)
+        except NotBegun:
             continue
         except aiohttp.ClientError:
             raise ApiError(502, "upstream_disconnected", "The engine broke off before it answered.") from None

@@ -9,8 +9,11 @@ import time
 
 import aiohttp
 
-from serving.api.dialects import Dialect
+from serving.api.dialects import Dialect, Json
 from serving.api.events import texts_in
+from serving.api.request import Request
+from serving.truncation.planner import RequestPlan
+from serving.upstreams.models import Model
 from serving.upstreams.replica import Replica
 
 REFUSAL = b"thinking_token_budget"
@@ -22,21 +25,30 @@ def may_bound(replica: Replica) -> bool:
     return replica.kind.bounds_thinking and time.monotonic() > replica.thinking_refused_s + _OFFER_AGAIN_S
 
 
-def too_old(replica: Replica, dialect: Dialect) -> str | None:
-    """What to log if the replica's version of vLLM ignores a budget for thinking on this route."""
+def too_old(model: Model, replica: Replica, dialect: Dialect) -> bool:
+    """Whether the replica's version of vLLM ignores a budget for thinking on this route. If so, that is logged."""
     version, since = replica.version, dialect.vllm_bounds_thinking_since
     if version is None or version >= since:
-        return None
+        return False
     runs, needed = (".".join(map(str, each)) for each in (version, since))
-    return (
+    model.warn_once(
         f"Upstream {replica.name} runs vLLM {runs}, which cannot bound thinking on /v1{dialect.path}, so a capped "
         f"answer may be all thought. That needs vLLM {needed}."
     )
+    return True
 
 
-def thinking_tokens(cap: int, answer_tokens: int) -> int:
-    """The tokens left for thinking once the answer has `answer_tokens`, within a quarter to a half of the cap."""
-    return cap - max(cap // 4, min(answer_tokens, (cap + 1) // 2))
+def thinking_fields(request: Request, model: Model, plan: RequestPlan, *, offer: bool) -> Json:
+    """The fields that bound thinking: to none for a summary, or to leave room under a cap that the gateway has set.
+
+    The answer keeps `answer_tokens`, within a quarter to a half of the cap.
+    """
+    if request.summarizes is not None:
+        return request.dialect.thinking_bounded(request.body, 0, offer=offer)
+    if (cap := plan.output_cap) is None or not (plan.output_limited and plan.pricing.choices):
+        return {}
+    answer_tokens = max(cap // 4, min(model.config.truncation.answer_tokens, (cap + 1) // 2))
+    return request.dialect.thinking_bounded(request.body, cap - answer_tokens, offer=offer)
 
 
 async def head_unless_refused(response: aiohttp.ClientResponse) -> bytes | None:

@@ -25,10 +25,8 @@ async def price(pipeline: Pipeline, request: Request, caller: Caller) -> None:
             concurrency = float(asked[-1])
         if concurrency is None or not 1 <= concurrency <= UNBOUNDED:
             raise invalid("concurrency", "a number, 1 or more")
-    dialect = await intake.compute(caller, len(request.data), lambda: _dialect(request, intake.parse(request.data)))
-    _, model, plan = await prepare(
-        request._replace(dialect=dialect), caller, pipeline.models, intake, pipeline.stored, quote=True
-    )
+    dialect = await intake.compute(caller, request.data, lambda: _dialect(request, intake.parse(request.data)))
+    _, model, plan = await prepare(pipeline, request._replace(dialect=dialect), caller, quote=True)
     accounts = [pipeline.accounting.metering.accounts[name] for name in model.replicas]
     await caller.answer(200, orjson.dumps(energy.quote(model, plan, concurrency, accounts)))
 

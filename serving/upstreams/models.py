@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -45,7 +46,6 @@ class Model:
         self.replicas = {replica.name: replica for replica in replicas}
         self.known = any(replica.healthy or replica.served for replica in replicas)
         """Until an engine has answered, its name and its tokenizer are unknown, and it serves nothing."""
-        self.limits = config.truncation.limits
         self.name: str = config.name if config.name != ANY_MODEL else self.entry.get("id", "default")[:200]
         self._names = self.known, self.name, self.entry.get("id"), self.entry.get("root")
         previous = previous if previous and previous._names == self._names else None
@@ -88,7 +88,7 @@ class Model:
                 f"Profile {self.profile.name} is not known to describe the engine behind {self.name}, so every figure "
                 f"will carry {self.profile_warning}. `sweetspot measure` makes a profile that does."
             )
-        if self.known and self.limits.any and not self._counter.exact:
+        if self.known and self.config.truncation.limits.any and not self._counter.exact:
             self.warn_once(f"No tokenizer was found for {self.name}, so its limits use estimates. Give --tokenizer.")
 
     def detach(self, successor: "Model | None") -> None:
@@ -136,10 +136,21 @@ class Model:
     async def probe(self) -> None:
         await asyncio.gather(*(replica.probe() for replica in self.replicas.values()))
 
-    def note_route(self, dialect: Dialect, *, worked: bool) -> None:
-        """Note a route for trials. One that has worked stays, so that a client cannot choose one that always fails."""
-        if worked or not self._proven:
-            self._dialect, self._proven = dialect, worked
+    def succeeded(self, replica: Replica, dialect: Dialect) -> None:
+        self._dialect, self._proven = dialect, True
+        replica.breaker.succeeded()
+
+    def failed(self, replica: Replica, dialect: Dialect, key_id: int | None) -> None:
+        """Note a failure. Trials stay on a route that has worked, so that a client cannot choose one that fails."""
+        if not self._proven:
+            self._dialect = dialect
+        replica.breaker.failed(key_id)
+
+    def has_another(self, among: Collection[str] | None, tried: Collection[str]) -> bool:
+        """Whether a healthy replica is left to try, `among` these or else among all."""
+        return any(
+            each.healthy and name not in tried and (not among or name in among) for name, each in self.replicas.items()
+        )
 
     def trial(self) -> tuple[str, bytes]:
         name = self.config.upstream_model or self.name
@@ -198,7 +209,7 @@ class Model:
         for source in dict.fromkeys(map(self.entry.get, ("root", "id"))):
             if isinstance(source, str) and (source.startswith("/") or _HUB_ID.fullmatch(source)):
                 with suppress(InputError):
-                    return load_tokenizer(source, download=self.limits.any)
+                    return load_tokenizer(source, download=self.config.truncation.limits.any)
         return None
 
 

@@ -7,20 +7,21 @@ import re
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
+from urllib.parse import quote
 
 import aiohttp
 import orjson
 from yarl import URL
 
 from serving.api.caller import Caller, Timeout
-from serving.api.dialects import DIALECTS
 from serving.api.events import parse_json
+from serving.api.request import Request
 from serving.config import UpstreamConfig
 from serving.errors import log
 from serving.faults import Fault
 from serving.metering.engine_counts import EngineCounts, engine_counts
-from serving.truncation.cache_hits import CacheHits
+from serving.truncation.savings import CacheHits
 from serving.upstreams.circuit_breaker import SILENCE_S, CircuitBreaker
 from serving.upstreams.kinds import kind_of
 from serving.upstreams.kinds.base import EngineKind
@@ -48,14 +49,8 @@ _KEEP_ALIVE_S = 3
 _VERSION = re.compile(r"(\d{1,4})\.(\d{1,4})\.\d")  # not 0.1.dev1, which is a build of unknown age
 
 
-class NeverSent(Exception):
-    """No connection was made, so the request may go elsewhere without being answered twice."""
-
-
-class Pacing(NamedTuple):
-    paces: Paces
-    silent_tokens: int
-    """The rests before this many tokens do not count towards the read timeout."""
+class NotBegun(Exception):
+    """The engine could not be reached, or was full, so the request may go elsewhere without being answered twice."""
 
 
 class Replica:
@@ -95,7 +90,7 @@ class Replica:
         if config.data_parallel_rank is not None:
             self._headers.append((_RANK_HEADER, str(config.data_parallel_rank)))
             self._dropped |= {_RANK_HEADER.encode()}
-        self._urls = {path: URL(config.url + path) for path in DIALECTS}
+        self._base_url = str(URL(config.url))  # percent-encoded
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
             timeout=aiohttp.ClientTimeout(total=None, connect=config.connect_timeout_s),
@@ -125,37 +120,35 @@ class Replica:
     async def send(
         self,
         caller: Caller,
-        method: str,
-        path: str,
-        given: dict[bytes, bytes],
+        request: Request,
         body: bytes,
-        pacing: Pacing | None = None,
+        paces: Paces | None = None,
+        silent_tokens: int = 0,
         *,
-        at_root: bool = False,
         lend_key: bool = True,
     ) -> aiohttp.ClientResponse:
-        """Send a request once. `path` follows `/v1`, unless it is `at_root`, and is already percent-encoded.
+        """Send a request once, with this body. The rests before `silent_tokens` do not count towards the read timeout.
 
         Unless the gateway is to `lend_key`, the engine gets the client's own credential in the place of the gateway's.
         """
         headers = [
             (name.decode("latin-1"), value.decode("latin-1"))
-            for name, value in given.items()
+            for name, value in request.headers.items()
             if name not in self._dropped and not name.startswith(b"x-sweetspot-")
         ]
         headers += [each for each in self._headers if lend_key or each[0] != "authorization"]
-        if not lend_key and self.config.api_key_env and b"authorization" in given:
-            headers.append(("authorization", given[b"authorization"].decode("latin-1")))
+        if not lend_key and self.config.api_key_env and b"authorization" in request.headers:
+            headers.append(("authorization", request.headers[b"authorization"].decode("latin-1")))
         timeout = self._timeout
-        if pacing is not None:
-            paces, silent_tokens = pacing
+        if paces is not None and self.paces:
             headers += [(PACE_HEADER, f"{paces.read_ms:g}"), (UNREAD_PACE_HEADER, f"{paces.unread_ms:g}")]
             timeout = timeout._replace(seconds=timeout.seconds + silent_tokens * max(paces) / 1000)
+        target = quote(request.path, safe="/:@") + "?" * bool(request.query) + request.query
         caller.wait_at_most(timeout)
         try:
             response = await self._session.request(
-                method,
-                self._url(path, at_root),
+                request.method,
+                self._url(target, at_root=request.at_root or request.path in self.kind.root_paths),
                 data=aiohttp.BytesPayload(body) if body else None,
                 headers=headers,
                 allow_redirects=False,
@@ -165,7 +158,7 @@ class Replica:
             if is_our_fault(error):
                 raise OutOfSockets from None
             self._set_health(describe(error))
-            raise NeverSent from None
+            raise NotBegun from None
         except aiohttp.ClientError:
             self.probe()
             raise
@@ -183,11 +176,9 @@ class Replica:
     async def counts(self) -> EngineCounts | None:
         return engine_counts(await self.metrics(), self.config.data_parallel_rank)
 
-    def _url(self, path: str, at_root: bool) -> URL:
-        if path in self._urls and not at_root:
-            return self._urls[path]
-        at_root = at_root or path.partition("?")[0] in self.kind.root_paths
-        return URL((self.config.url.removesuffix("/v1") if at_root else self.config.url) + path, encoded=True)
+    def _url(self, path: str, *, at_root: bool = False) -> URL:
+        """The URL of a percent-encoded path that follows `/v1`, or that is beside it."""
+        return URL((self._base_url.removesuffix("/v1") if at_root else self._base_url) + path, encoded=True)
 
     def note_speed(self, output_tokens: float, duration_s: float) -> None:
         if output_tokens > 1 and duration_s > 0:
@@ -226,7 +217,7 @@ class Replica:
             self._set_health(problem)
 
     async def _list_models(self) -> str:
-        status, body, headers = await self._get(URL(self.config.url + "/models"))
+        status, body, headers = await self._get(self._url("/models"))
         self.paces, self.tokens_per_step = PACE_HEADER in headers, None
         names = PACE_HEADER, TOKENS_PER_STEP_HEADER
         self.pacing_headers = [(name.encode(), headers[name].encode()) for name in names if name in headers]
@@ -265,7 +256,7 @@ class Replica:
     async def _get_if_there(self, path: str) -> tuple[int, bytes]:
         if path in self._absent:
             return 404, b""
-        status, body, _ = await self._get(URL(self.config.url.removesuffix("/v1") + path))
+        status, body, _ = await self._get(self._url(path, at_root=True))
         if status in (404, 405, 501):
             self._absent.add(path)
         return status, body
@@ -284,7 +275,7 @@ class Replica:
         try:
             async with (
                 asyncio.timeout(min(SILENCE_S, self.config.read_timeout_s)),
-                self._session.post(self._urls[path], data=body, headers=headers, allow_redirects=False) as response,
+                self._session.post(self._url(path), data=body, headers=headers, allow_redirects=False) as response,
             ):
                 await read_whole(response, _check_probe)
         except TimeoutError:

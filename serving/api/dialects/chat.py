@@ -28,13 +28,13 @@ class ChunkStream(EventStream):
             return True
         return self._sequences == 1 and _finishes(self._held or self._last_event())
 
-    def ending(self, energy: Json, counted_usage: Json) -> bytes:
+    def ending(self, energy: Json) -> bytes:
         held = self._held
         if self._wants_usage:
             if held is None:
                 last = self._last_event()
                 held = {name: last[name] for name in ("id", "object", "created", "model") if name in last}
-                held |= {"choices": [], "usage": self.usage or counted_usage}
+                held |= {"choices": [], "usage": self.usage}
             return write_event({**held, "energy": energy}) + b"data: [DONE]\n\n"
         return self._release() + energy_comment(energy) + b"data: [DONE]\n\n"
 
@@ -43,8 +43,6 @@ class ChunkStream(EventStream):
         return self._release() + energy_comment(energy) + (write_event(error.body()) if error else done)
 
     def _inspect(self, raw: bytes) -> bytes:
-        if not raw or self.done:
-            return b""
         payload = payload_of(raw)
         if payload == b"[DONE]":
             self.done = True

@@ -29,7 +29,7 @@ class MessageStream(EventStream):
     def complete(self) -> bool:
         return self.done
 
-    def ending(self, energy: Json, counted_usage: Json) -> bytes:
+    def ending(self, energy: Json) -> bytes:
         stop = {"type": "message_stop"}
         events = [{**self._held, "energy": energy}, stop] if self._held else [{**stop, "energy": energy}]
         return b"".join(map(write_named, events))
@@ -38,8 +38,6 @@ class MessageStream(EventStream):
         return self._release() + energy_comment(energy) + (write_named(_error(error)) if error else b"")
 
     def _inspect(self, raw: bytes) -> bytes:
-        if not raw or self.done:
-            return b""
         event = parse_event(raw) or {}
         kind = event.get("type")
         if kind == "message_stop":

@@ -25,21 +25,19 @@ class ResponseStream(EventStream):
     def complete(self) -> bool:
         return self._held is not None
 
-    def ending(self, energy: Json, counted_usage: Json) -> bytes:
+    def ending(self, energy: Json) -> bytes:
         assert self._held is not None
         return write_named({**self._held, "response": {**self._held["response"], "energy": energy}, "energy": energy})
 
     def failure(self, energy: Json, error: ApiError | None) -> bytes:
         if self._held is not None:
-            return self.ending(energy, {})
+            return self.ending(energy)
         if error is None:
             return energy_comment(energy) + b"data: [DONE]\n\n" * self.done
         number = self._last_event().get("sequence_number")
         return energy_comment(energy) + _error_event(error.body(), number + 1 if isinstance(number, int) else 0)
 
     def _inspect(self, raw: bytes) -> bytes:
-        if not raw or self.done:
-            return b""
         event = parse_event(raw)
         if self.answer_id is None and event is not None and isinstance(event.get("response"), dict):
             self.answer_id = event["response"].get("id")

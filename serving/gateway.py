@@ -8,7 +8,6 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from serving.accounting.reporter import Reporter
 from serving.accounting.service import Accounting
 from serving.api.caller import Caller
 from serving.api.dialects import Json
@@ -56,7 +55,7 @@ class Gateway:
         self.config = config
         self.models, self.accounting, self.intake = Models(), Accounting(config.accounting), Intake(config)
         self.pipeline = Pipeline(self.models, self.accounting, self.intake)
-        self.reporter, self.scaling = Reporter(self.accounting), Scaling(self.models, self.accounting)
+        self.scaling = Scaling(self.models, self.accounting)
         self.reload_failed = False
         self.on_drain: list[Callable[[], None]] = []
         self._files, self._discovery = Files({}, {}), Discovery()
@@ -80,7 +79,6 @@ class Gateway:
             first = await self._prepare(self.config, files, self._current)
             await self.accounting.start()
             cleanup.push_async_callback(self.accounting.stop)
-            cleanup.callback(self.reporter.close)
             await self.accounting.open_meters(first.served)
             self._current = Generation()
             await self._switch(self.config, files, first)

@@ -1,10 +1,18 @@
-"""Taking a caller's name from a header, when the operator's own gateway stands in front of this one."""
+"""Who a request says that it is from: by a secret, or by a name that the operator's own router has put in a header."""
 
 import hmac
+from collections.abc import Iterable
 from functools import lru_cache
 from ipaddress import IPv4Network, IPv6Address, IPv6Network, ip_address
 
 from serving.config import IdentitySettings
+from serving.ledger.records import digest
+
+
+def digests_in(authorizations: Iterable[str | None]) -> list[str]:
+    """The digests of the secrets in some Authorization headers. The time that comparing them takes tells nothing."""
+    given = ((each or "").strip().partition(" ") for each in authorizations)
+    return [digest(secret.strip()) for scheme, _, secret in given if scheme.lower() == "bearer"]
 
 
 def is_trusted(settings: IdentitySettings, headers: dict[bytes, bytes], address: str) -> bool:

@@ -3,42 +3,34 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 
+from sqlalchemy.exc import SQLAlchemyError
+
+from serving.accounting.identity import digests_in
 from serving.accounting.refusals import bad_key, ledger_unavailable
 from serving.errors import ApiError
 from serving.faults import Fault
-from serving.ledger.records import KEY_CACHE_S, NO_KEY, Key, digest
+from serving.ledger.database import Database
+from serving.ledger.keys import add_caller, load_keys
+from serving.ledger.records import KEY_CACHE_S, Key
 from sweetspot import InputError
 
-SHARED_KEY = Key(NO_KEY, "(shared key)")
-"""Whoever sends one of the config's `shared_keys`, once the ledger has keys of its own."""
 _PATIENCE_S = 1.0
-
-
-def digests_in(authorizations: Iterable[str | None]) -> list[str]:
-    """The digests of the secrets in some Authorization headers. The time that comparing them takes tells nothing."""
-    given = ((each or "").strip().partition(" ") for each in authorizations)
-    return [digest(secret.strip()) for scheme, _, secret in given if scheme.lower() == "bearer"]
 
 
 class Keyring:
     """Checks secrets against a copy at most `KEY_CACHE_S` old. While the ledger is down, the last copy holds."""
 
-    def __init__(
-        self, load: Callable[[int], tuple[int, dict[str, Key]]], add: Callable[[str | None, str], bool]
-    ) -> None:
-        """Load the keys with `load`, which gives those changed since a revision. `add` makes a key for a team and a
-        caller, if there is none, and gives False if the ledger is down.
-        """
-        self._load, self._add = load, add
+    def __init__(self, database: Database) -> None:
+        self._database = database
         self._revision = self._valid = 0
         self._keys: dict[str, Key] = {}
         self._digests: dict[int, str] = {}
         self._callers: dict[str, dict[str | None, Key]] = {}
         """By a caller's name, its keys by their teams."""
-        self._keep(*load(0))
+        self._keep(*database.read(load_keys, 0))
         self._full = Fault("New callers get keys again.")
         self._fresh_until_s = -math.inf
         self._refreshing: asyncio.Task[None] | None = None
@@ -101,8 +93,10 @@ class Keyring:
             return None
         self._full.end()
         try:
-            if not self._failing and await asyncio.to_thread(self._add, team, name):
-                await self._refresh()
+            if not self._failing:
+                with suppress(SQLAlchemyError):
+                    await asyncio.to_thread(add_caller, self._database, team, name)
+                    await self._refresh()
         except InputError as error:
             raise ApiError(400, "invalid_identity", f"The caller cannot be recorded: {error}.") from None
         if (key := self._exactly(name, team)) is None:
@@ -136,7 +130,7 @@ class Keyring:
         async with self._loading:
             asked_s = time.monotonic()
             try:
-                self._keep(*await asyncio.to_thread(self._load, self._revision))
+                self._keep(*await asyncio.to_thread(self._database.read, load_keys, self._revision))
                 self._failing = False
             except Exception:  # the writer reports the outage
                 self._failing = True

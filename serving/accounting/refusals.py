@@ -39,15 +39,16 @@ def ledger_unavailable(consequence: str) -> ApiError:
 
 
 def over_budget(denial: Denial, now: float) -> ApiError:
-    _, reset = denial.budget.window(now)
-    whose = "This key's energy budget" if denial.team is None else f"The energy budget of the team {denial.team!r}"
+    balance = denial.balance
+    _, reset = balance.budget.window(now)
+    whose = "This key's energy budget" if balance.team is None else f"The energy budget of the team {balance.team!r}"
     message = (
-        f"{whose} is {denial.budget}, of which {denial.spent_joules:.1f} J is spent and "
-        f"{denial.reserved_joules:.1f} J is reserved; this request may draw up to {denial.needed_joules:.1f} J. "
+        f"{whose} is {balance.budget}, of which {balance.spent_joules:.1f} J is spent and "
+        f"{balance.reserved_joules:.1f} J is reserved; this request may draw up to {denial.needed_joules:.1f} J. "
         + (f"The budget resets at {iso_time(reset)}." if reset else "The budget never resets.")
     )
     if denial.temporary:
-        message += f" Try again when the {'team' if denial.team else 'key'}'s other requests have ended."
+        message += f" Try again when the {'team' if balance.team else 'key'}'s other requests have ended."
         headers = {"x-should-retry": "true", "retry-after": "1"}
         return ApiError(429, "energy_budget_reserved", message, kind="insufficient_quota", headers=headers)
     if denial.affordable_tokens:

@@ -60,7 +60,11 @@ class StoredResponses:
             raise invalid("request_id", "an id that is not in use")
 
     async def _read(self, name: str) -> Stored | None:
-        return await self._accounting.read(lambda queries: queries.response(name)) if self._accounting.writer else None
+        if self._accounting.writer is None:
+            return None
+        from serving.ledger.request_queries import find_response
+
+        return await self._accounting.ledger.read(find_response, name)
 
 
 def _storable(name: Any) -> bool:

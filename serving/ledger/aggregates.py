@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, func, select
 
-from serving.ledger.database import marked
+from serving.ledger.database import run_sql
 from serving.ledger.deployments import models_by_upstream
 from serving.ledger.schema import keys, meter_replicas, meters, totals
 from serving.ledger.scope import EPOCH, LAST_DAY, Scope
-from serving.ledger.totals import FINEST, SUMS, Level, days_of, level_for, month_of
+from serving.ledger.totals import CHARGED, FINEST, SUMS, Level, days_of, level_for, month_of
 
 _WHO = ("key", "team", "model")
-_METERED, _CHARGED = range(len(_WEIGHTS := ("metered_joules", "estimated_joules + metered_joules")))
+_METERED, _CHARGED = range(len(_WEIGHTS := ("metered_joules", CHARGED)))
 
 Labels = dict[str, str | None]
 _Use = tuple[str | None, str | None]
@@ -44,9 +44,9 @@ def request_cells(
         where = " AND ".join([f"level = {level.number}", days, *(f"{name} = ?" for name in only)])
         grouped = f" GROUP BY {', '.join(dated + columns)}" if dated or columns else " HAVING count(*) > 0"
         selected = ", ".join([*dated, *columns, *(f"CAST(sum({value}) AS {_kind(value)})" for value in values)])
-        query = marked(connection.dialect, f"SELECT {selected} FROM {totals.name} WHERE {where}{grouped}")
-        found += connection.exec_driver_sql(query, tuple(only.values())).all()
-    names = _key_names(connection, scope) if "key" in by else {}
+        found += run_sql(connection, f"SELECT {selected} FROM {totals.name} WHERE {where}{grouped}", *only.values())
+    its_key = Scope(key_id=scope.key_id).owns(keys.c.id)
+    names = dict(connection.execute(select(keys.c.id, keys.c.name).where(its_key)).all()) if "key" in by else {}
     cells, width = [], len(dated) + len(labels)
     for row in found:
         named = {label: value or None for label, value in zip(labels, row[len(dated) : width], strict=True)}
@@ -135,12 +135,6 @@ def _spans(level: Level, first: int, end: int) -> Iterator[tuple[Level, int, int
     months_to = max(months_from, end if end == LAST_DAY else month_of(end))
     spans = (FINEST, first, months_from), (level, months_from, months_to), (FINEST, months_to, end)
     yield from (span for span in spans if span[1] < span[2])
-
-
-def _key_names(connection: Connection, scope: Scope) -> dict[Any, str]:
-    query = select(keys.c.id, keys.c.name)
-    found = connection.execute(query if scope.key_id is None else query.where(keys.c.id == scope.key_id))
-    return dict(found.all())
 
 
 @lru_cache(1024)

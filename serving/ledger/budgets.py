@@ -47,11 +47,6 @@ class Budget:
         start = now // length * length
         return start, start + length
 
-    def hours(self, now: float) -> tuple[int, int]:
-        """The first hour of that window and of the next, counted from the epoch."""
-        start, end = self.window(now)
-        return int(start // 3600), 2**31 - 1 if end is None else int(end // 3600)
-
 
 def iso_time(unix_s: float | None) -> str | None:
     return None if unix_s is None else datetime.fromtimestamp(unix_s, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
@@ -66,6 +61,7 @@ class Claim:
     worst_joules: Callable[[int], float]
     output_tokens: int
     flexible: bool
+    team: str | None = None
 
     def affordable_tokens(self, joules: float) -> int:
         """The largest cap, up to the one asked for, that these joules buy."""
@@ -81,23 +77,9 @@ class Grant:
     admitted_at: float
 
 
-@dataclass(frozen=True, slots=True)
-class Denial:
-    """A refused claim. It is `temporary` if it would fit once the key's requests in flight have ended."""
-
-    budget: Budget
-    spent_joules: float
-    reserved_joules: float
-    needed_joules: float
-    affordable_tokens: int
-    temporary: bool
-    team: str | None = None
-    """The team whose budget it is, if it is not the key's own."""
-
-
 @dataclass(slots=True)
 class Balance:
-    """What a key or a team has spent and reserved of its budget. `at` is a time in the window that was checked."""
+    """What a key, or else a `team`, has spent and reserved of its budget in the window that holds the time `at`."""
 
     budget: Budget
     spent_joules: float
@@ -106,25 +88,33 @@ class Balance:
     team: str | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Denial:
+    """A refused claim. It is `temporary` if it would fit once the key's requests in flight have ended."""
+
+    balance: Balance
+    needed_joules: float
+    affordable_tokens: int
+    temporary: bool
+
+
 def admit_to_all(claim: Claim, balances: list[Balance], now: float) -> Grant | Denial:
     """Admit the claim only if it fits every balance, and then hold it against each."""
-    decisions = [admit(claim, b.budget, b.spent_joules, b.reserved_joules, b.at) for b in balances]
-    denials = [replace(d, team=b.team) for d, b in zip(decisions, balances, strict=True) if isinstance(d, Denial)]
-    if denials:
-        return min(denials, key=lambda denial: (denial.temporary, denial.affordable_tokens))
-    grants = [decision for decision in decisions if isinstance(decision, Grant)]
-    if not grants:  # the budget was lifted after the gateway last read the keys
+    if not balances:  # the budget was lifted after the gateway last read the keys
         return Grant(claim.output_tokens, claim.worst_joules(claim.output_tokens), now)
-    grant = min(grants, key=lambda each: each.output_tokens)
+    decisions = [admit(claim, balance) for balance in balances]
+    if denials := [each for each in decisions if isinstance(each, Denial)]:
+        return min(denials, key=lambda denial: (denial.temporary, denial.affordable_tokens))
+    grant = min((each for each in decisions if isinstance(each, Grant)), key=lambda each: each.output_tokens)
     for balance in balances:
         balance.reserved_joules += grant.joules
     return grant
 
 
-def admit(claim: Claim, budget: Budget, spent_joules: float, reserved_joules: float, now: float) -> Grant | Denial:
+def admit(claim: Claim, balance: Balance) -> Grant | Denial:
     """Admit the claim only if what is settled, what is reserved and its worst case fit the budget together."""
-    unspent = budget.joules - spent_joules
-    free = unspent - reserved_joules
+    unspent = balance.budget.joules - balance.spent_joules
+    free = unspent - balance.reserved_joules
     tokens = claim.output_tokens
     needed = claim.worst_joules(tokens)
     if claim.flexible and needed > free / 2:
@@ -133,5 +123,5 @@ def admit(claim: Claim, budget: Budget, spent_joules: float, reserved_joules: fl
         tokens = min(tokens, max(claim.affordable_tokens(free / 2), floor, _USELESS_BELOW_TOKENS))
         needed = claim.worst_joules(tokens)
     if needed <= free:
-        return Grant(tokens, needed, now)
-    return Denial(budget, spent_joules, reserved_joules, needed, claim.affordable_tokens(unspent), needed <= unspent)
+        return Grant(tokens, needed, balance.at)
+    return Denial(replace(balance), needed, claim.affordable_tokens(unspent), needed <= unspent)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
+import orjson
 from sqlalchemy import Connection, bindparam, func, select, text
 
 from serving.ledger.aggregates import replicas_by_source
@@ -45,7 +46,7 @@ def lately(connection: Connection, key_id: int | None, span_s: int, now: float) 
     return {
         "is_empty": connection.scalar(select(totals.c.level).limit(1)) is None,
         "latest": _latest(recent, now),
-        "budgets": _budgets(connection, key_id, now),
+        "budgets": orjson.dumps(_budgets(connection, key_id, now)),  # here, since they can be many
         "timeline": _timeline(connection, span_s, now) if key_id is None else None,
         "watts": _watts(connection, now) if key_id is None else None,
         "replicas": dict(replicas_by_source(connection)) if key_id is None else None,

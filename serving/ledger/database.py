@@ -2,11 +2,11 @@
 
 import re
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Dialect, Engine, QueuePool, create_engine, inspect, make_url, select
 from sqlalchemy.exc import ArgumentError
@@ -38,9 +38,9 @@ class Database:
                 connection.exec_driver_sql("BEGIN")
             yield connection
 
-    def read(self, query: Callable[[Connection], Result]) -> Result:
+    def read(self, query: Callable[..., Result], *arguments: object) -> Result:
         with self.reading() as connection:
-            return query(connection)
+            return query(connection, *arguments)
 
     @contextmanager
     def writing(self, *, alone: bool = False) -> Iterator[Connection]:
@@ -60,13 +60,17 @@ def marked(dialect: Dialect, statement: str) -> str:
     return statement if dialect.name == "sqlite" else statement.replace("?", "%s")
 
 
+def run_sql(connection: Connection, statement: str, *parameters: object) -> Sequence[Any]:
+    return connection.exec_driver_sql(marked(connection.dialect, statement), parameters).all()
+
+
 def describe(error: BaseException) -> str:
     """The driver's reason in one line, without the statement or its parameters."""
     cause = getattr(error, "orig", None) or error
     return str(cause).strip().partition("\n")[0] or type(cause).__name__
 
 
-def connect(location: str, *, create: bool = False, timeout_s: float = 5.0, fsync: bool = True) -> Database:
+def connect(location: str, *, create: bool = False, timeout_s: float = 60.0, fsync: bool = True) -> Database:
     """The database at a file name, a `sqlite:///` URL or a `postgresql://` URL, whatever it holds."""
     if location.startswith(("postgresql", "postgres:")) and "://" in location:
         return _postgresql(location, timeout_s)

@@ -1,16 +1,10 @@
-"""Gateways' ids, and what can be known of one that has fallen silent.
-
-To the others, a gateway that is cut off from PostgreSQL looks like one that has died, but it goes on spending what it
-reserved. So its reservations are held for long, unless its process is known to have ended.
-"""
+"""Gateways' ids, and what can be known of one that has fallen silent."""
 
 import hashlib
 import os
 import secrets
 from functools import cache
 from pathlib import Path
-
-CUT_OFF_S = 3600
 
 
 def new_id() -> str:
@@ -27,16 +21,6 @@ def has_ended(gateway: str) -> bool:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("Z")
     except OSError as error:
         return isinstance(error, ProcessLookupError)
-
-
-def held_span(now: float, *, remote: bool, ttl_s: float = 0.0) -> tuple[float, float]:
-    """The times of expiry of the reservations that may still hold. Later ones come from a clock that had jumped."""
-    return now - CUT_OFF_S * remote, now + ttl_s + CUT_OFF_S
-
-
-def may_be_cut_off(gateway: str) -> bool:
-    """Whether a gateway whose reservations have expired may still run. Ids from schema 0002 name no machine."""
-    return "@" in gateway and not has_ended(gateway)
 
 
 @cache

@@ -10,7 +10,7 @@ from itertools import chain, count
 from typing import Any
 
 from sqlalchemy import Connection, RowMapping, Table, func, insert, select, text, union, update
-from sqlalchemy.exc import IntegrityError, SQLAlchemyError
+from sqlalchemy.exc import IntegrityError
 
 from serving.ledger.budgets import Budget
 from serving.ledger.database import Database
@@ -46,26 +46,22 @@ def add_key(database: Database, name: str, **columns: Any) -> str:
         ) from error
 
 
-def add_caller(database: Database, team: str | None, caller: str) -> bool:
-    """A key whose secret nobody knows, unless the caller has one. False if the ledger cannot be written.
+def add_caller(database: Database, team: str | None, caller: str) -> None:
+    """Add a key whose secret nobody knows, unless the caller has one.
 
     It is named TEAM/CALLER or CALLER, with a number after that if another key has that name.
     """
     usual = caller if team is None else f"{team}/{caller}"
     check_key(usual, team, None)
-    try:
-        with database.writing(alone=True) as connection:
-            for name in chain([usual], (f"{usual} ({number})" for number in count(2))):
-                taken = connection.execute(select(keys).where(keys.c.name == name)).mappings().first()
-                if taken is None:
-                    _insert_key(connection, name, {"team": team, "caller": caller})
-                    break
-                if _caller_of(taken) == (team, caller):  # another gateway has just added it
-                    _change(connection, keys, name, {})
-                    break
-    except SQLAlchemyError:
-        return False
-    return True
+    with database.writing(alone=True) as connection:
+        for name in chain([usual], (f"{usual} ({number})" for number in count(2))):
+            taken = connection.execute(select(keys).where(keys.c.name == name)).mappings().first()
+            if taken is None:
+                _insert_key(connection, name, {"team": team, "caller": caller})
+                break
+            if _caller_of(taken) == (team, caller):  # another gateway has just added it
+                _change(connection, keys, name, {})
+                break
 
 
 def _insert_key(connection: Connection, name: str, columns: dict[str, Any]) -> str:

@@ -14,15 +14,15 @@ from serving.ledger.schema import REVISION, keys
 from sweetspot.errors import InputError
 
 
-def open_database(
+@contextmanager
+def opened(
     location: str, *, create: bool = False, writes: bool = False, upgrade: bool = False, **options: Any
-) -> Database:
-    """Open a ledger, which is made only with `create`.
+) -> Iterator[Database]:
+    """A ledger, which is made only with `create`. Any failure of the database in the block becomes an `InputError`.
 
     One of an older schema is changed only with `upgrade`. Unless the caller `writes`, a SQLite one is read as it is.
     """
-    database = connect(location, create=create, **options)
-    try:
+    with _in_use(connect(location, create=create, **options)) as database:
         if (revision := _revision_to_open(database, create)) != REVISION:
             from serving.ledger import upgrades  # slow to import, and rarely needed
 
@@ -35,39 +35,24 @@ def open_database(
                     f"the ledger {database.label} has the older schema {revision}; stop its gateways, and run "
                     "`sweetspot ledger upgrade` first"
                 )
-    except (SQLAlchemyError, sqlite3.Error) as error:
-        database.close()
-        raise unusable(database, error) from error
-    except InputError:
-        database.close()
-        raise
-    return database
-
-
-@contextmanager
-def opened(location: str, *, create: bool = False, writes: bool = False, upgrade: bool = False) -> Iterator[Database]:
-    """A ledger for the length of one command. Any database failure becomes an `InputError`."""
-    database = open_database(location, create=create, writes=writes, upgrade=upgrade, timeout_s=60.0)
-    try:
         yield database
-    except SQLAlchemyError as error:
-        raise unusable(database, error) from error
-    finally:
-        database.close()
 
 
 def has_keys(location: str) -> bool:
     """Whether there is a ledger here, of any schema, that has ever had a key. It makes and changes nothing."""
     if "://" not in (name := location.removeprefix("sqlite:///")) and not Path(name).expanduser().exists():
         return False
-    with closing(connect(location)) as database:
-        try:
-            with database.reading() as connection:
-                return (
-                    revision_of(connection) is not None and connection.scalar(select(func.max(keys.c.id))) is not None
-                )
-        except SQLAlchemyError as error:
-            raise unusable(database, error) from error
+    with _in_use(connect(location)) as database, database.reading() as connection:
+        return revision_of(connection) is not None and connection.scalar(select(func.max(keys.c.id))) is not None
+
+
+@contextmanager
+def _in_use(database: Database) -> Iterator[Database]:
+    try:
+        with closing(database):
+            yield database
+    except (SQLAlchemyError, sqlite3.Error) as error:
+        raise unusable(database, error) from error
 
 
 def _revision_to_open(database: Database, create: bool) -> str | None:

@@ -263,3 +263,11 @@ class Batch:
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
+
+    def extend(self, later: "Batch") -> None:
+        """Take in what a later batch holds."""
+        for name, more in vars(later).items():
+            if isinstance(more, list):
+                getattr(self, name).extend(more)
+            elif name != "heartbeat":
+                getattr(self, name).update(more)

@@ -1,17 +1,20 @@
 """A ledger's totals, whole and in groups."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
+import orjson
 from sqlalchemy import Connection, func, select
 
 from serving.ledger.aggregates import Aggregate, meter_cells, request_cells, shared_idle_cells
+from serving.ledger.balances import list_keys, list_teams
 from serving.ledger.budgets import iso_time
 from serving.ledger.records import PROFILE_WARNINGS
 from serving.ledger.schema import keys, meters, refusals, reservations
-from serving.ledger.scope import BOUNDARY, Scope
+from serving.ledger.scope import BOUNDARY, Scope, key_id_of
 from serving.ledger.totals import SUMS
 from sweetspot.footprint import Factors
 
@@ -77,6 +80,16 @@ def report(
         for kind, cells in (("idle", idle_by(grouping)), ("unseen", unseen)):
             result[f"{kind}_by_{name}"] = _group(cells, grouping, lambda sums: factors.footprint(*sums))
     return result
+
+
+def usage_json(
+    connection: Connection, factors: Factors, key: int | str | None, since: str | None, until: str | None
+) -> bytes:
+    """The body of `/v1/energy/usage`, for a key's id or name, or for everyone."""
+    key_id, now = key_id_of(connection, key) if isinstance(key, str) else key, time.time()
+    figures = report(connection, Scope.of_days(since, until, key_id), factors, [[by] for by in DIMENSIONS], now)
+    teams = list_teams(connection, now, key_id, budgets_only=True)
+    return orjson.dumps(figures | {"keys": list_keys(connection, now, key_id), "teams": teams})
 
 
 def drift(connection: Connection, scope: Scope) -> list[Figures]:

@@ -1,4 +1,4 @@
-"""Single requests, as reports and the gateway's routes show them."""
+"""Single requests and stored responses, as reports and the gateway's routes show them."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,7 +7,8 @@ from typing import Any
 
 from sqlalchemy import Connection, RowMapping, Select, func, select
 
-from serving.ledger.schema import charged_joules, keys, requests
+from serving.ledger.records import Stored
+from serving.ledger.schema import charged_joules, keys, requests, responses
 from serving.ledger.scope import Scope
 
 REQUEST_FIELDS = (
@@ -22,6 +23,11 @@ REQUEST_FIELDS = (
 def find_request(connection: Connection, request_id: str, key_id: int | None) -> dict[str, Any] | None:
     row = connection.execute(_select(Scope(key_id=key_id)).where(requests.c.id == request_id)).mappings().first()
     return None if row is None else _request(row)
+
+
+def find_response(connection: Connection, response_id: str) -> Stored | None:
+    found = connection.execute(responses.select().where(responses.c.id == response_id)).first()
+    return None if found is None else Stored(*found)
 
 
 def each_request(connection: Connection, scope: Scope) -> Iterator[dict[str, Any]]:

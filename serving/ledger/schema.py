@@ -29,8 +29,20 @@ def _table(name: str, key: dict[str, Any], *columns: Column[Any]) -> Table:
 
 
 def _limits() -> list[Column[Any]]:
-    """The limits that keys and teams both have. `budget_unit` is the one in which the budget was typed."""
-    return [Column("budget_unit", Text), Column("requests_per_minute", Integer), Column("max_in_flight", Integer)]
+    """The columns that keys and teams both have."""
+    return [
+        Column("budget_joules", Double),
+        Column("budget_period", Text),
+        Column("budget_unit", Text),  # the one in which the budget was typed
+        Column("requests_per_minute", Integer),
+        Column("max_in_flight", Integer),
+        # An edit makes it the highest of all keys and teams, so that a gateway loads only what has changed.
+        Column("revision", Integer, nullable=False),
+        # The total since `window_start`, kept here so that admission reads one row. A null start makes the next
+        # admission add it up again.
+        Column("window_start", Double),
+        Column("spent_joules", Double, nullable=False),
+    ]
 
 
 keys = Table(
@@ -41,8 +53,6 @@ keys = Table(
     Column("team", Text),
     Column("secret_sha256", Text, nullable=False, unique=True),
     Column("admin", Boolean, nullable=False),
-    Column("budget_joules", Double),
-    Column("budget_period", Text),
     Column("deadline_s", Double),
     *(Column(name, Double) for name in ("pace_ms", "unread_pace_ms")),
     *(Column(name, BigInteger) for name in ("max_input_tokens", "keep_first")),
@@ -50,12 +60,6 @@ keys = Table(
     Column("strategy", Text),
     Column("created_at", Double, nullable=False),
     Column("revoked_at", Double),
-    # An edit makes it the highest of all keys and teams, so that a gateway loads only what has changed.
-    Column("revision", Integer, nullable=False),
-    # The key's total since `window_start`, kept here so that admission reads one row. A null start
-    # makes the next admission add it up again.
-    Column("window_start", Double),
-    Column("spent_joules", Double, nullable=False),
     *_limits(),
     Column("models", Text),  # a JSON list
     Column("metrics_only", Boolean),
@@ -66,19 +70,10 @@ keys = Table(
     Index("sweetspot_keys_by_team", "team"),
 )
 
-# Every team that a key names has a row. The columns mean what they do for a key.
-teams = _table(
-    "sweetspot_teams",
-    {"name": Text},
-    Column("budget_joules", Double),
-    Column("budget_period", Text),
-    *_limits(),
-    Column("revision", Integer, nullable=False),
-    Column("window_start", Double),
-    Column("spent_joules", Double, nullable=False),
-)
+# Every team that a key names has a row.
+teams = _table("sweetspot_teams", {"name": Text}, *_limits())
 
-# A row whose `expires_at` has passed holds budget only as `gateways.py` says. It stays as the trace of a request
+# A row whose `expires_at` has passed holds budget only as `balances.py` says. It stays as the trace of a request
 # lost in a crash.
 reservations = _table(
     "sweetspot_reservations",

@@ -10,11 +10,11 @@ from functools import lru_cache
 from operator import add
 from typing import Any, NamedTuple
 
-from serving.ledger.budgets import Budget
-from serving.ledger.schema import keys, totals, usage
+from serving.ledger.schema import totals
 from serving.ledger.scope import EPOCH
 
 SUMS = {str(column.name): column for column in totals.c if not column.primary_key}
+CHARGED = "estimated_joules + metered_joules"
 LABELS = {"key_id": 0, "team": "", "model": "", "upstream": ""}
 """Each with the value that stands for none, and that it has on the levels without it."""
 
@@ -74,21 +74,3 @@ def days_of(level: Level, first: int, end: int) -> str:
         f"WITH RECURSIVE days(at) AS (SELECT ({following} >= {first}) "
         f"UNION ALL SELECT ({following} > at) FROM days WHERE at < {end}) SELECT at FROM days WHERE at < {end}"
     )
-
-
-def spending_query(payer: str, budget: Budget, now: float, *, one: bool, value: str = "") -> str:
-    """SQL for what each `key_id` or `team` has drawn in the budget's period. For `one`, it takes that as its `?`.
-
-    Each row has the payer and its joules, or its sum of `value`.
-    """
-    first_hour, end_hour = budget.hours(now)
-    first, value = first_hour // 24, value or "estimated_joules + metered_joules"
-    if budget.period == "hour":  # the hourly totals name no team, so a key that has just moved brings its hour along
-        source = f"{usage.name} JOIN {keys.name} ON id = key_id" if payer == "team" else usage.name
-        where = f"day = {first} AND hour = {first_hour}"
-    else:
-        level = level_for([payer, "day"] if budget.period == "day" else [payer])
-        days = days_of(level, first, end_hour // 24)
-        source, where = totals.name, f"level = {level.number} AND day IN ({days})"
-        where += " AND key_id = 0" * (payer == "team")
-    return f"SELECT {payer}, sum({value}) FROM {source} WHERE {where}{f' AND {payer} = ?' * one} GROUP BY {payer}"

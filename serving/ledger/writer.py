@@ -23,19 +23,16 @@ _RETRIED_ROWS_PER_S = 20_000
 
 @dataclass(slots=True)
 class _Round:
-    """A batch and the requests that wait for it. `decisions` is parallel to the batch's claims."""
+    """A batch, the requests that wait for it and, once it is committed, the decisions by their claims' ids."""
 
     batch: Batch = field(default_factory=Batch)
-    commits: list[asyncio.Future[bool]] = field(default_factory=list)
-    decisions: list[asyncio.Future[Grant | Denial | None]] = field(default_factory=list)
+    waiters: list[asyncio.Future[bool]] = field(default_factory=list)
+    decisions: dict[str, Grant | Denial] = field(default_factory=dict)
 
-    def give_up(self) -> None:
-        for commit in self.commits:
-            if not commit.done():
-                commit.set_result(False)
-        for decision in self.decisions:
-            if not decision.done():
-                decision.set_result(None)
+    def wake(self, *, committed: bool) -> None:
+        for waiter in self.waiters:
+            if not waiter.done():
+                waiter.set_result(committed)
 
 
 class Writer:
@@ -49,12 +46,10 @@ class Writer:
         self._loop = asyncio.get_running_loop()
         self._next = _Round()
         self._current: _Round | None = None
-        self._sent_at = 0.0
         self._busy = False
         self._closed = False
-        self._retry: asyncio.TimerHandle | None = None
+        self._timer: asyncio.TimerHandle | None = None  # for the current batch's timeout, or the next one's retry
         self._queue: SimpleQueue[Batch | None] = SimpleQueue()
-        self._watchdog = self._loop.call_later(timeout_s, self._watch)
         self._thread = threading.Thread(target=self._work, name="ledger", daemon=True)
         self._thread.start()
 
@@ -75,7 +70,7 @@ class Writer:
         self.pending()
         committed = self._loop.create_future()
         if self.available:
-            self._next.commits.append(committed)
+            self._next.waiters.append(committed)
         else:
             committed.set_result(False)
         return committed
@@ -84,15 +79,17 @@ class Writer:
         """The ledger's decision on a claim, or None if it cannot be asked."""
         if not self.available:
             return None
-        decision: asyncio.Future[Grant | Denial | None] = self._loop.create_future()
         self.pending().claims.append(claim)
-        self._next.decisions.append(decision)
+        its_round, decision = self._next, None
         try:
-            return await decision
-        except asyncio.CancelledError:
-            if not decision.cancelled():  # it was decided in the same turn of the loop
+            if await self.committed():
+                decision = its_round.decisions[claim.id]
+        finally:
+            if its_round is self._next:
+                its_round.batch.claims.remove(claim)
+            elif decision is None:  # it may be granted all the same
                 self.pending().releases.append((claim.key_id, claim.id))
-            raise
+        return decision
 
     def pending(self) -> Batch:
         """The next batch, to add to before the loop's next turn. It is sent as soon as the thread is free."""
@@ -103,16 +100,14 @@ class Writer:
 
     async def close(self) -> None:
         """Write what is left. Whatever the ledger does not take within its timeout goes to the log."""
-        if self._retry:
-            self._retry.cancel()
+        if self._current is None and not self.available:
             self._send()
         deadline = self._loop.time() + self._timeout_s + _RETRY_S
         while self._busy and self._loop.time() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.005)
         self._closed, self._busy, self.available = True, True, False
-        self._watchdog.cancel()
         for waiting in filter(None, (self._current, self._next)):
-            waiting.give_up()
+            waiting.wake(committed=False)
             _log_unwritten(waiting.batch)
         self._queue.put(None)
         await asyncio.to_thread(self._thread.join, 1.0)
@@ -120,9 +115,14 @@ class Writer:
     def _send(self) -> None:
         if self._closed:
             return
-        self._current, self._next, self._retry = self._next, _Round(), None
-        self._sent_at = self._loop.time()
+        self._current, self._next = self._next, _Round()
+        self._set_timer(self._loop.call_later(self._timeout_s, self._timed_out))
         self._queue.put(self._current.batch)
+
+    def _set_timer(self, timer: asyncio.TimerHandle | None) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = timer
 
     def _work(self) -> None:
         while (batch := self._queue.get()) is not None:
@@ -144,15 +144,9 @@ class Writer:
         if not self.available:
             self.available = True
             logger.warning("The ledger is writable again.")
-        for commit in done.commits:
-            if not commit.done():
-                commit.set_result(True)
-        for claim, waiter, decision in zip(done.batch.claims, done.decisions, decisions, strict=True):
-            if not waiter.done():
-                waiter.set_result(decision)
-            elif isinstance(decision, Grant):
-                self._next.batch.releases.append((claim.key_id, claim.id))
-        if self._next.batch:
+        done.decisions = {claim.id: decision for claim, decision in zip(done.batch.claims, decisions, strict=True)}
+        done.wake(committed=True)
+        if self._next.batch or self._next.waiters:
             self._send()
         else:
             self._busy = False
@@ -161,29 +155,16 @@ class Writer:
         if self._current is None or self._closed:
             return
         self._mark_unavailable(reason)
-        failed, later = self._current.batch, self._next.batch
-        self._current, self._next = None, _Round()
-        self._next.batch = Batch(
-            rows=failed.rows + later.rows,
-            amendments=failed.amendments + later.amendments,
-            releases=failed.releases + later.releases + [(claim.key_id, claim.id) for claim in failed.claims],
-            meters=failed.meters | later.meters,
-            timeline=failed.timeline | later.timeline,
-            responses=failed.responses + later.responses,
-            windows=failed.windows | later.windows,
-            setups=failed.setups | later.setups,
-            meter_replicas=failed.meter_replicas | later.meter_replicas,
-            refusals=failed.refusals + later.refusals,
-            heartbeat=True,
-        )
+        unwritten = self._current.batch
+        unwritten.extend(self._next.batch)
+        unwritten.claims.clear()
+        self._current, self._next = None, _Round(unwritten)
         # A long backlog makes each attempt dear, so it is offered less often.
-        self._retry = self._loop.call_later(_RETRY_S + self.backlog / _RETRIED_ROWS_PER_S, self._send)
+        self._set_timer(self._loop.call_later(_RETRY_S + self.backlog / _RETRIED_ROWS_PER_S, self._send))
 
-    def _watch(self) -> None:
-        left_s = self._timeout_s - (self._loop.time() - self._sent_at if self._current else 0.0)
-        if left_s <= 0 and self.available:
+    def _timed_out(self) -> None:
+        if self._current and self.available:
             self._mark_unavailable(f"no answer in {self._timeout_s:g} s")
-        self._watchdog = self._loop.call_later(max(left_s, 0.01) if left_s > 0 else _RETRY_S, self._watch)
 
     def _mark_unavailable(self, reason: str) -> None:
         self.failures += 1
@@ -191,7 +172,7 @@ class Writer:
             self.available = False
             logger.error("Cannot write to the ledger (%s). Keys with a budget get 503; rows wait in memory.", reason)
         for waiting in filter(None, (self._current, self._next)):
-            waiting.give_up()
+            waiting.wake(committed=False)
 
 
 def _log_unwritten(batch: Batch) -> None:

@@ -34,7 +34,6 @@ class Metering:
         self.accounts: dict[str, ReplicaEnergy] = {}
         self.sources: list[GpuGroup] = []
         self._settings, self._on_metered = settings, on_metered
-        self._served: list[ServedModel] = []
         self._owners: dict[str, str] = {}
         self._labels: Counter[str] = Counter()
 
@@ -63,11 +62,24 @@ class Metering:
             source = self._source("+".join(names), each.meter, each.profile)
             await source.start(self._settings.meter_interval_s, self._owners, renew, strict=strict)
 
-    def replace(self, served: Sequence[ServedModel]) -> None:
-        """Serve these from now on. What requests in flight still need stays until `keep_only`."""
-        self._served = list(served)
+    def replace(self, served: Sequence[ServedModel]) -> list[Learning]:
+        """Serve these from now on. What requests in flight still need stays until `keep_only`.
+
+        Returns the learning that begins, on a meter that counts one model on one replica. Several cannot be told apart.
+        """
         for each in served:
             self._add(each)
+        begun = []
+        for source in self.sources:
+            on_it = [each for each in served if each.meter is not None and each.meter == source.meter]
+            if len(on_it) != 1 or not on_it[0].known:
+                source.learning = None
+            elif source.learning and (source.learning.upstream, source.learning.model) == on_it[0][:2]:
+                source.learning.start_from(on_it[0].profile)
+            else:
+                source.learning = Learning(*on_it[0][:3], self._settings.correction_half_life_s)
+                begun.append(source.learning)
+        return begun
 
     def keep_only(self, served: Collection[ServedModel]) -> list[GpuGroup]:
         """Forget all else. The caller must stop the sources that this returns."""
@@ -83,20 +95,6 @@ class Metering:
         for source in self.sources:
             source.loads = {name: load for name, load in source.loads.items() if (name, source.meter) in places}
         return gone
-
-    def begin_learning(self) -> list[Learning]:
-        """Begin to learn on each meter that counts one model on one replica. Several models cannot be told apart."""
-        begun = []
-        for source in self.sources:
-            served = [each for each in self._served if each.meter is not None and each.meter == source.meter]
-            if len(served) != 1 or not served[0].known:
-                source.learning = None
-            elif source.learning and (source.learning.upstream, source.learning.model) == served[0][:2]:
-                source.learning.start_from(served[0].profile)
-            else:
-                source.learning = Learning(*served[0][:3], self._settings.correction_half_life_s)
-                begun.append(source.learning)
-        return begun
 
     async def refit(self) -> None:
         for source in list(self.sources):

@@ -5,6 +5,7 @@ up the event loop for seconds.
 """
 
 import asyncio
+import time
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import islice
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING
 from serving.accounting.counters import Counters
 
 if TYPE_CHECKING:
-    from serving.ledger.usage_queries import UsageQueries
+    from sqlalchemy import Connection
 
 _LINES_AT_ONCE = 1000
 _OF_TOTALS = {
@@ -45,10 +46,13 @@ async def usage_series(counters: Counters, key_id: int | None) -> list[bytes]:
     return pieces
 
 
-def budget_series(key_id: int | None, queries: "UsageQueries") -> bytes:
+def budget_series(connection: "Connection", key_id: int | None) -> bytes:
     """The budgets of one key and its team or, with None, all."""
-    keys = [(_labels(key=k["name"], period=k["budget_period"], team=k["team"]), k) for k in queries.budgets(key_id)]
-    teams = [(_labels(period=team["budget_period"], team=team["name"]), team) for team in queries.team_budgets(key_id)]
+    from serving.ledger.balances import list_keys, list_teams
+
+    of_keys, of_teams = (each(connection, time.time(), key_id, budgets_only=True) for each in (list_keys, list_teams))
+    keys = [(_labels(key=key["name"], period=key["budget_period"], team=key["team"]), key) for key in of_keys]
+    teams = [(_labels(period=team["budget_period"], team=team["name"]), team) for team in of_teams]
     families = (
         _family(prefix + name, text, ((labels, budget[field]) for labels, budget in budgets))
         for name, (field, text) in _OF_BUDGETS.items()

@@ -1,7 +1,7 @@
 """What the dashboard shows of this moment."""
 
 import asyncio
-from operator import methodcaller
+import time
 from typing import Any
 
 import orjson
@@ -23,8 +23,11 @@ async def overview(gateway: Gateway, key: Key | None, span_s: int) -> Json:
     key_id, accounts = None if key is None or key.admin else key.id, accounting.metering.accounts
     recorded: Json = {"latest": None, "ledger": health["ledger"]}
     try:
+        ledger = accounting.ledger
+        from serving.ledger.dashboard_queries import lately
+
         async with asyncio.timeout(_LEDGER_PATIENCE_S):
-            found = await gateway.reporter.read(key_id, methodcaller("lately", key_id, span_s))
+            found = await ledger.read(lately, key_id, span_s, time.time(), everyone=key_id is None)
         recorded |= found | {"budgets": orjson.Fragment(found["budgets"])}
     except (ApiError, TimeoutError) as error:
         if health["ledger"] == "ok":

@@ -4,7 +4,6 @@ import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from operator import methodcaller
 from typing import Any
 
 import orjson
@@ -71,7 +70,7 @@ async def _metrics(gateway: Gateway, _: Request, key: Key | None) -> Response:
     pieces = await usage_series(accounting.counters, key_id)
     if key is not None and accounting.status()["ledger"] == "ok":
         with suppress(ApiError):  # a scrape matters most while the ledger is down
-            pieces.append(await gateway.reporter.read(key_id, partial(budget_series, key_id)))
+            pieces.append(await accounting.ledger.read(budget_series, key_id, everyone=key_id is None))
     if key_id is None:  # the rest tells of every key's traffic
         await gateway.scaling.refresh()
         families = re.split(rb"(?m)^(?=# HELP )", await gateway.engine_metrics())
@@ -86,17 +85,23 @@ async def _metrics(gateway: Gateway, _: Request, key: Key | None) -> Response:
 
 
 async def _request(gateway: Gateway, request: Request, key: Key | None) -> Response:
-    if row := await gateway.accounting.read(methodcaller("request", _confined_to(key), request.path_params["id"])):
+    from serving.ledger.request_queries import find_request
+
+    ledger, name = gateway.accounting.ledger, request.path_params["id"]
+    if re.fullmatch(r"\w{1,64}", name) and (row := await ledger.read(find_request, name, _confined_to(key))):
         return _json(row)
     raise ApiError(404, "request_not_found", "This key has no finished request with that id; see energy.request_id.")
 
 
 async def _usage(gateway: Gateway, request: Request, key: Key | None) -> Response:
+    from serving.ledger.reports import usage_json
+
     name, since, until = map(request.query_params.get, ("key", "since", "until"))
     if key is not None and not key.admin and name not in (None, key.name):
         raise admin_only("see another key's usage")
-    query = methodcaller("usage", key_id := _confined_to(key), name, since, until)
-    return _json(orjson.Fragment(await gateway.reporter.read(key_id, query)))
+    key_id, accounting = _confined_to(key), gateway.accounting
+    query = usage_json, accounting.settings.factors, key_id if name is None else name, since, until
+    return _json(orjson.Fragment(await accounting.ledger.read(*query, everyone=key_id is None)))
 
 
 async def _overview(gateway: Gateway, request: Request, key: Key | None) -> Response:
@@ -113,4 +118,4 @@ async def _savings(process: SavingsProcess, gateway: Gateway, request: Request, 
         raise admin_only("see the savings")
     since, until = map(request.query_params.get, ("since", "until"))
     Scope.of_days(since, until)
-    return _json(await process.savings(gateway.accounting.settings, since, until))
+    return _json(await process.savings(gateway.accounting.ledger.location, since, until))

@@ -9,7 +9,6 @@ from typing import Any
 import orjson
 
 from serving.api.caller import Collector
-from serving.config import AccountingSettings
 from serving.errors import ApiError, log
 
 _NICENESS = 15
@@ -26,15 +25,13 @@ class SavingsProcess:
         """End the process and start no other, so that an open dashboard does not hold up a shutdown."""
         self._caller.abort(ApiError(503, "shutting_down", "The gateway is shutting down. Try again."))
 
-    async def savings(self, settings: AccountingSettings, since: str | None, until: str | None) -> dict[str, Any]:
-        if settings.ledger is None:
-            raise ApiError(404, "no_ledger", "This gateway keeps no ledger. Start it with --ledger FILE_OR_URL.")
+    async def savings(self, ledger: str, since: str | None, until: str | None) -> dict[str, Any]:
         period = tuple(f"--{name}={day}" for name, day in (("since", since), ("until", until)) if day)
         async with self._one_at_a_time:
             if period not in self._results or self._results[period][0] < time.monotonic():
                 began_s = time.monotonic()
                 with self._caller:
-                    figures = await _run(settings.ledger, period)
+                    figures = await _run(ledger, period)
                 self._results = dict(list(self._results.items())[-_KEPT_PERIODS:])
                 self._results[period] = began_s + _REST * (time.monotonic() - began_s), figures
             return self._results[period][1]

@@ -13,7 +13,7 @@ from sweetspot.scheduling.capacity import Demand, demand_of, load_of
 from sweetspot.scheduling.scaling import DAYS_REMEMBERED, MINUTE_S, MINUTES_REMEMBERED, forecast
 
 if TYPE_CHECKING:
-    from serving.ledger.usage_queries import UsageQueries
+    from sqlalchemy import Connection
 
 EVERY_S = MINUTE_S / 4
 _WRITTEN_WITHIN_S = 1
@@ -39,23 +39,23 @@ class LedgerForecast:
     async def _read(self, model: Model, as_of: float) -> None:
         from serving.ledger.demand_queries import hourly_totals
 
+        ledger = self._accounting.ledger
         if (hour := int(as_of // 3600)) != self._hour:
             self._hour = hour
             with suppress(ApiError):  # those of an hour ago do as well
-                totals = partial(hourly_totals, model=model.name, hour=hour, days=DAYS_REMEMBERED)
-                self._totals = await self._accounting.read(lambda queries: totals(queries.connection))
+                self._totals = await ledger.read(hourly_totals, model.name, hour, DAYS_REMEMBERED)
         try:
-            self.load = await self._accounting.read(partial(self._forecast, model, as_of))
+            self.load = await ledger.read(self._forecast, model, as_of)
         except ApiError:
             self.load = None
 
-    def _forecast(self, model: Model, as_of: float, queries: "UsageQueries") -> float:
+    def _forecast(self, connection: "Connection", model: Model, as_of: float) -> float:
         from serving.ledger.demand_queries import latest_demand
 
         cost, settings = model.profile.time, model.config.scheduling
         assert cost is not None
         load = partial(load_of, model.profile, settings, pace_s(model))
-        latest, cached_share = latest_demand(queries.connection, model.name, cost, as_of, MINUTES_REMEMBERED)
+        latest, cached_share = latest_demand(connection, model.name, cost, as_of, MINUTES_REMEMBERED)
         hours = {}
         for hour, (requests, inputs, outputs) in self._totals.items():  # they do not count cached tokens
             mean: Demand = demand_of(cost, inputs / requests, outputs / requests, cached_share * inputs / requests)

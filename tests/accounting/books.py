@@ -2,13 +2,14 @@
 
 import time
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
-from sqlalchemy import MetaData, create_engine
+from sqlalchemy import MetaData, create_engine, select
 
-from serving.ledger import balances, keys, reports
+from serving.ledger import balances, keys, reports, schema
 from serving.ledger.opening import opened
-from serving.ledger.records import KEY_CACHE_S, Batch, Row, request_id
+from serving.ledger.records import KEY_CACHE_S, Amendment, Batch, Row, request_id
 from serving.ledger.request_queries import each_request
 from serving.ledger.scope import Scope
 from serving.ledger.store import Store
@@ -22,6 +23,15 @@ def row(joules=10.0, at=None, **fields):
 
 
 def commit(database, ttl_s=30, gateway="test", **batch):
+    """As in a gateway, rows and claims name the team that their key is in."""
+    teams = dict(database.read(lambda connection: connection.execute(select(*schema.keys.c["id", "team"])).all()))
+
+    def with_team(row):
+        return row._replace(team=teams.get(row.key_id) or "") if row.team is None else row
+
+    batch["rows"] = [with_team(row) for row in batch.get("rows", ())]
+    batch["amendments"] = [Amendment(with_team(row), joules) for row, joules in batch.get("amendments", ())]
+    batch["claims"] = [replace(claim, team=teams.get(claim.key_id)) for claim in batch.get("claims", ())]
     with closing(Store(database, gateway, ttl_s)) as store:
         return store.commit(Batch(**batch))
 

@@ -7,7 +7,7 @@ import psycopg
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from serving.accounting.reporter import MANY_KEYS
+from serving.accounting.ledger_client import MANY_KEYS
 from serving.cli.serve import _configured
 from serving.ledger import keys
 from sweetspot import InputError

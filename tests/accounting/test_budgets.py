@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from serving.accounting.refusals import over_budget
-from serving.ledger.budgets import Budget, Claim, Denial, Grant, admit, iso_time
+from serving.ledger import budgets
+from serving.ledger.budgets import Balance, Budget, Claim, Denial, Grant, iso_time
 from sweetspot import InputError
 from sweetspot.quantities import parse_joules
 
@@ -14,6 +15,10 @@ amounts = st.floats(0, 1e5)
 
 def claim(tokens, flexible=False):
     return Claim("id", 1, lambda n: 5 + 3 * n, tokens, flexible)
+
+
+def admit(claim, *balance):
+    return budgets.admit(claim, Balance(*balance))
 
 
 @given(amounts, amounts, amounts, st.integers(1, 5000), st.booleans())

@@ -22,8 +22,8 @@ from tests.accounting.programs import free_port
 from tests.accounting.rig import eventually
 
 
-def claim(joules, key_id=1):
-    return Claim(request_id(time.time()), key_id, lambda _: joules, 1, False)
+def claim(joules, key_id=1, team=None):
+    return Claim(request_id(time.time()), key_id, lambda _: joules, 1, False, team)
 
 
 def test_a_newer_ledger_is_left_alone(ledger, database):
@@ -113,8 +113,8 @@ def test_concurrent_writers_share_a_teams_budget(ledger, database):
 
     def spend(key_id):
         with closing(Store(database, str(key_id), 30)) as store:
-            while isinstance(store.commit(Batch(claims=[bid := claim(7, key_id)]))[0], Grant):
-                store.commit(Batch(rows=[row(7, id=bid.id, key_id=key_id, reserved_joules=7)]))
+            while isinstance(store.commit(Batch(claims=[bid := claim(7, key_id, "search")]))[0], Grant):
+                store.commit(Batch(rows=[row(7, id=bid.id, key_id=key_id, team="search", reserved_joules=7)]))
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(spend, (1, 2, 3)))

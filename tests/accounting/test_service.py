@@ -14,7 +14,7 @@ from serving.ledger.records import KEY_CACHE_S
 from serving.metering.registry import ServedModel
 from serving.pricing import Pricing, Usage
 from sweetspot import InputError, load_profile, predict
-from tests.accounting.books import add_key, balance, rows, totals
+from tests.accounting.books import add_key, balance, row, rows, totals
 from tests.accounting.programs import free_port
 from tests.accounting.rig import PROFILE
 
@@ -79,6 +79,16 @@ def test_a_reservation_cancelled_at_any_moment_is_released(ledger):
 
     asyncio.run(main())
     assert (balance(ledger)["reserved_joules"], balance(ledger)["spent_joules"]) == (0, 0)
+
+
+def test_a_wait_for_the_ledger_ends_even_if_nothing_more_is_to_be_written(sqlite_ledger):
+    async def main():
+        async with running(sqlite_ledger, reservation_ttl_s=3600) as accounting:
+            first = accounting.writer.write(row())
+            await asyncio.sleep(0)
+            assert await asyncio.wait_for(accounting.writer.committed(), 30) and await first
+
+    asyncio.run(main())
 
 
 def test_a_request_that_outlasts_the_reservation_ttl_keeps_its_reservation(sqlite_ledger):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from serving.ledger.keys import add_key
-from serving.ledger.opening import open_database
+from serving.ledger.opening import opened
 from tests.energy.helpers import run
 from tests.gateway.chats import conversation
 from tests.gateway.engine import answering, hanging
@@ -72,9 +72,8 @@ def test_the_earliest_deadline_releases_the_queue(site, engine, pool):
 
 def test_a_keys_default_holds_and_a_held_request_whose_client_leaves_costs_nothing(site, engine, tmp_path):
     ledger = str(tmp_path / "ledger.db")
-    database = open_database(ledger, create=True)
-    key = {"authorization": "Bearer " + add_key(database, "batch", deadline_s=60)}
-    database.close()
+    with opened(ledger, create=True) as database:
+        key = {"authorization": "Bearer " + add_key(database, "batch", deadline_s=60)}
     gateway = site.gateway(engine, profile=PROFILE, settings={"accounting": {"ledger": ledger}})
     connection = gateway.open_chat(headers=key)
     until(lambda: held(gateway))

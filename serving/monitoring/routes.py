@@ -9,7 +9,6 @@ from typing import Any
 import orjson
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
-from prometheus_client import generate_latest
 
 from serving.accounting.refusals import admin_only, metrics_only
 from serving.api.dialects import MESSAGES
@@ -17,8 +16,7 @@ from serving.errors import ApiError
 from serving.gateway import Gateway
 from serving.ledger.records import TIMELINE_KEPT_S, Key
 from serving.monitoring import pages
-from serving.monitoring.key_metrics import budget_series, usage_series
-from serving.monitoring.metrics import Scrape
+from serving.monitoring.metrics import budget_series, gateway_series, usage_series
 from serving.monitoring.overview import overview
 from serving.monitoring.savings_process import SavingsProcess
 from sweetspot import InputError
@@ -74,7 +72,7 @@ async def _metrics(gateway: Gateway, _: Request, key: Key | None) -> Response:
     if key_id is None:  # the rest tells of every key's traffic
         await gateway.scaling.refresh()
         families = re.split(rb"(?m)^(?=# HELP )", await gateway.engine_metrics())
-        ours = generate_latest(Scrape(gateway))
+        ours = gateway_series(gateway)
         pieces += [ours, *(each for each in families if b" ".join(each.split(b" ", 3)[:3]) + b" " not in ours)]
 
     async def in_pieces() -> AsyncIterator[bytes]:  # copying all of it at once would hold up the streams

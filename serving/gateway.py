@@ -1,7 +1,6 @@
 """The life of everything that the pipeline needs: its start, its reloads, its health and its end."""
 
 import asyncio
-import math
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -16,9 +15,6 @@ from serving.config import GatewayConfig, reloaded
 from serving.counting.tokenizer import Tokenizer, load_tokenizer
 from serving.errors import log
 from serving.faults import Fault
-from serving.metering.engine_counts import EngineCounts
-from serving.metering.engine_watch import watch_engines
-from serving.metering.gpu_group import GpuGroup
 from serving.metering.registry import ServedModel
 from serving.pipeline import Pipeline
 from serving.scaling.service import Scaling
@@ -63,7 +59,6 @@ class Gateway:
         self._old: list[Generation] = []
         self._changing = asyncio.Lock()
         self._stale = Fault("The replicas are up to date again.")
-        self._watches: dict[GpuGroup, asyncio.Task[None]] = {}
         self._draining = False
 
     @asynccontextmanager
@@ -87,7 +82,6 @@ class Gateway:
             cleanup.push_async_callback(self._changing.acquire)  # so that a meter that is being stopped is flushed
             for chore in (self.intake.enforce_timeouts(), self._follow_engines(), self.scaling.run()):
                 cleanup.callback(asyncio.create_task(chore).cancel)
-            cleanup.callback(self._watch_engines, [])
             cleanup.push_async_callback(self.intake.close)
             yield self
 
@@ -210,19 +204,6 @@ class Gateway:
             if model.known and (name not in old.models or _setup(old.models[name]) != _setup(model)):
                 self.accounting.describe(model.name, model.replicas, model.profile, model.config)
         await self.accounting.serve(new.served)
-        self._watch_engines([each.gpus for each in self.accounting.metering.accounts.values() if each.gpus.meter])
-
-    def _watch_engines(self, metered: list[GpuGroup]) -> None:
-        """Check the counts of the engines on these GPUs from now on, and of no others."""
-
-        async def counts_of(name: str) -> EngineCounts | None:
-            return await replica.counts() if (replica := self._current.replicas.get(name)) else None
-
-        for gpus in self._watches.keys() - set(metered):
-            self._watches.pop(gpus).cancel()
-            gpus.unseen.known_s = math.inf
-        for gpus in set(metered) - self._watches.keys():
-            self._watches[gpus] = asyncio.create_task(watch_engines(gpus, counts_of))
 
     async def _clear_away(self) -> None:
         """Close what only the generations with no caller left still use."""

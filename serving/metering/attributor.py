@@ -146,8 +146,8 @@ class Attributor:
     def attribute(
         self, now_s: float, patience_s: float = PATIENCE_S, known_s: float = math.inf
     ) -> Iterator[Attributed]:
-        """Split every interval that need not wait any longer. What other gateways did is known up to `known_s`."""
-        until_s = max(min(self._running_since_s(), known_s, self._unseen.known_s), now_s - patience_s)
+        """Split every interval that need not wait any longer. What others did on the GPUs is known up to `known_s`."""
+        until_s = max(min(self._running_since_s(), known_s), now_s - patience_s)
         while self._intervals and self._intervals[0].end_s <= until_s:
             yield self._attribute(self._intervals.popleft(), now_s)
 

@@ -197,7 +197,8 @@ class GpuGroup:
 
     def _share_out(self, attributor: Attributor, patience_s: float) -> None:
         lease = self.lease
-        for each in attributor.attribute(time.monotonic(), patience_s, lease.known_s):
+        known_s = min([lease.known_s, *(load.counted_s for load in self.loads.values())])
+        for each in attributor.attribute(time.monotonic(), patience_s, known_s):
             start_s, end_s, joules = each.interval
             if lease.owns(start_s, end_s):
                 if lease.accounted_s is not None and lease.accounted_s < start_s:  # no gateway metered that time

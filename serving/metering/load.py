@@ -1,5 +1,6 @@
 """The one count of what is in flight on a replica."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -25,6 +26,8 @@ class Load:
         """The answers that other gateways have on the same engine, as far as that is known."""
         self.counted_elsewhere: float | None = None
         """The same by the engine's own counts, which are believed first."""
+        self.counted_s = math.inf
+        """Up to when the engine's own counts have been compared with these, if it has any."""
         self.engines = 1.0
         """Over how many engines the answers are spread. It is above 1 if the replica is really a load balancer."""
         self._clock = clock

@@ -22,8 +22,6 @@ class UnseenWork:
 
     def __init__(self, profile_idle_watts: float | None) -> None:
         self.gpu_count = math.inf
-        self.known_s = math.inf
-        """Up to when the engines' counts have been checked."""
         self._profile_idle_watts, self._least_watts = profile_idle_watts or 0.0, math.inf
         self._relayed_since_s: dict[object, float] = {}
         self._spans: deque[tuple[float, float]] = deque(maxlen=10_000)

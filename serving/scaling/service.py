@@ -1,18 +1,18 @@
 """Keeping the load of every replica, and the replicas that every model needs, up to date."""
 
 import asyncio
+import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
 
 from serving.accounting.service import Accounting
-from serving.scaling.engine_load import EngineLoad
+from serving.scaling.engine_load import READ_EVERY_S, EngineLoad
 from serving.scaling.ledger_forecast import LedgerForecast, pace_s
 from serving.upstreams.models import Model, Models
 from sweetspot.scheduling.capacity import Capacity
 from sweetspot.scheduling.scaling import MINUTE_S, MINUTES_REMEMBERED, forecast, replicas_needed
 
-_TICK_S = 1.0
 _SCRAPE_WAITS_S = 1.0
 
 
@@ -31,7 +31,6 @@ class Scaling:
         was_busy, minute = False, time.monotonic() // MINUTE_S
         try:
             while True:
-                await asyncio.sleep(_TICK_S)
                 busy = any(account.load.requests for account in self._accounting.metering.accounts.values())
                 self._follow_engines(wanted=busy and was_busy)
                 was_busy, before, minute = busy, minute, time.monotonic() // MINUTE_S
@@ -39,6 +38,7 @@ class Scaling:
                     peaks.appendleft(0.0)
                 for model in self._models.values():
                     self._note_load(model)
+                await asyncio.sleep(READ_EVERY_S)
         finally:
             for task in self._readings(*self._engines.values(), *self._forecasts.values()):
                 task.cancel()
@@ -88,12 +88,13 @@ class Scaling:
     def _follow_engines(self, *, wanted: bool, only_new: bool = False) -> None:
         before, accounts, self._engines = self._engines, self._accounting.metering.accounts, {}
         for name, replica in self._models.replicas.items():
-            engine, load = before.pop(name, None), accounts[name].load
-            if engine is None or engine.load is not load:
-                engine = EngineLoad(replica, load)
-            engine.replica, self._engines[name] = replica, engine
+            known = name in before and before[name].load is accounts[name].load
+            engine = self._engines[name] = before.pop(name) if known else EngineLoad(replica, accounts[name])
+            engine.replica = replica
             if not (only_new and engine.counts):
                 engine.follow(wanted=wanted)
+        for engine in before.values():
+            engine.load.counted_s = math.inf
         for task in self._readings(*before.values()):
             task.cancel()
 

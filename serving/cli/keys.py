@@ -1,14 +1,15 @@
 """`sweetspot keys`."""
 
-import math
 import time
+from itertools import chain
 from typing import Any
 
 import click
 
+from serving.cli.ledger_options import ledger_and_json
 from serving.cli.limit_options import (
     LIMIT_COLUMNS,
-    RATES,
+    REMOVALS,
     budget_text,
     changes,
     limit_cells,
@@ -20,22 +21,10 @@ from serving.ledger import balances, keys
 from serving.ledger.opening import opened
 from serving.ledger.records import KEY_CACHE_S, KEY_TRUNCATION
 from sweetspot.cli.options import PACE_MS, combined
-from sweetspot.cli.output import json_option, print_json, print_table, warn
+from sweetspot.cli.output import print_json, print_table, warn
 from sweetspot.errors import InputError
 from sweetspot.scheduling.settings import SchedulingSettings
 
-ledger_option = click.option(
-    "--ledger",
-    required=True,
-    envvar="SWEETSPOT_LEDGER",
-    show_envvar=True,
-    metavar="FILE_OR_URL",
-    help="A SQLite file or a postgresql:// URL.",
-)
-
-
-_PACES = {"pace_ms": "no_pace", "unread_pace_ms": "no_unread_pace"}
-_REMOVALS = {"deadline_s": "no_deadline", **_PACES, "models": "all_models", **RATES}
 CAPS_ANSWERS = (
     "A budget also caps answers: a request with no max_tokens gets at most 2,048 tokens (default_output_tokens), "
     "and fewer as the budget runs out."
@@ -70,23 +59,17 @@ def command() -> None:
 @click.option("--admin", is_flag=True, help="Let it see every key's usage and metrics.")
 @click.option("--metrics-only", is_flag=True, help="Let it read all of /metrics, and do nothing else.")
 @_key_options
-@ledger_option
-@json_option
-def add(
-    name: str, team: str | None, admin: bool, metrics_only: bool, ledger: str, as_json: bool, **options: Any
-) -> None:
+@ledger_and_json
+def add(name: str, ledger: str, as_json: bool, **options: Any) -> None:
     """Make a key and print its secret, which is shown only this once."""
-    columns = dict.fromkeys(("budget_joules", "budget_period", "budget_unit", *_REMOVALS)) | changes(options, _REMOVALS)
-    columns |= dict.fromkeys(KEY_TRUNCATION) | _truncation(options)
+    columns = dict.fromkeys(chain(*REMOVALS.values())) | {"may_raise_priority": False} | changes(**options)
     if columns["budget_joules"] is not None:
         columns["budget_period"] = options["per"] or "total"
     elif options["per"]:
         raise InputError(f"--per is {options['per']}, but there is no budget; add --budget, such as --budget 20Wh")
-    if admin and metrics_only:
+    if options["admin"] and options["metrics_only"]:
         raise InputError("both --admin and --metrics-only are given; give one")
-    keys.check_key(name, team, options["deadline_s"])
-    columns |= {"team": team, "admin": admin, "metrics_only": metrics_only}
-    columns["may_raise_priority"] = bool(options["may_raise_priority"])
+    keys.check_names(name, options["team"])
     with opened(ledger, create=True) as database:
         secret = keys.add_key(database, name, **columns)
     _warn_of_deadline(options["deadline_s"])
@@ -95,8 +78,7 @@ def add(
 
 
 @command.command("list")
-@ledger_option
-@json_option
+@ledger_and_json
 def list_(ledger: str, as_json: bool) -> None:
     """List the keys, and what is left of their budgets."""
     with opened(ledger) as database, database.reading() as connection:
@@ -127,14 +109,10 @@ def list_(ledger: str, as_json: bool) -> None:
 @click.option("--no-unread-pace", is_flag=True, help="Remove the unread pace, so that the model's applies.")
 @click.option("--no-truncation", is_flag=True, help="Remove the limits and the strategy, so that the model's apply.")
 @click.option("--all-models", is_flag=True, help="Let it use every model.")
-@ledger_option
-@json_option
+@ledger_and_json
 def update(name: str, ledger: str, as_json: bool, **options: Any) -> None:
     """Change the limits that you name, and keep the rest. What it has spent in the period still counts."""
-    removed = dict.fromkeys(KEY_TRUNCATION if options["no_truncation"] else ())
-    priority = {} if options["may_raise_priority"] is None else {"may_raise_priority": options["may_raise_priority"]}
-    if not (columns := changes(options, _REMOVALS | {"team": "no_team"}) | removed | _truncation(options) | priority):
-        raise InputError("there is nothing to change; give a limit, such as --budget, or its --no- form")
+    columns = changes(**options)
     with opened(ledger, writes=True) as database:
         row = keys.change_key(database, name, **columns)
     _warn_of_deadline(options["deadline_s"])
@@ -143,8 +121,7 @@ def update(name: str, ledger: str, as_json: bool, **options: Any) -> None:
 
 @command.command()
 @click.argument("name")
-@ledger_option
-@json_option
+@ledger_and_json
 def rotate(name: str, ledger: str, as_json: bool) -> None:
     """Give a key, even a revoked one, a new secret. Its budget and history stay."""
     with opened(ledger, writes=True) as database:
@@ -154,21 +131,12 @@ def rotate(name: str, ledger: str, as_json: bool) -> None:
 
 @command.command()
 @click.argument("name")
-@ledger_option
-@json_option
+@ledger_and_json
 def revoke(name: str, ledger: str, as_json: bool) -> None:
     """Stop a key from working. Its history stays."""
     with opened(ledger, writes=True) as database:
         keys.revoke_key(database, name)
     finish(f"Revoked {name!r}.", as_json, name, revoked=True)
-
-
-def _truncation(options: dict[str, Any]) -> dict[str, Any]:
-    settings = {setting: options[setting] for setting in KEY_TRUNCATION if options[setting] is not None}
-    for setting, value in settings.items():
-        if isinstance(value, float) and not math.isfinite(value):
-            raise InputError(f"--{setting.replace('_', '-')} is {value}; give a finite number")
-    return settings
 
 
 def finish(message: str, as_json: bool, name: str, secret: str | None = None, **details: Any) -> None:
@@ -189,7 +157,7 @@ def _cells(key: dict[str, Any]) -> tuple[str, ...]:
         next(status for status, holds in flags.items() if holds) + ", priority" * key["may_raise_priority"],
         *limit_cells(key),
         "" if key["deadline_s"] is None else f"{key['deadline_s']:g} s",
-        *("" if key[pace] is None else f"{key[pace]:g} ms" for pace in _PACES),
+        *("" if key[pace] is None else f"{key[pace]:g} ms" for pace in ("pace_ms", "unread_pace_ms")),
         ", ".join(key["models"] or ()),
         ", ".join(f"{setting} {key[setting]}" for setting in KEY_TRUNCATION if key[setting] is not None),
     )

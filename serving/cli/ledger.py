@@ -4,12 +4,12 @@ import time
 
 import click
 
-from serving.cli.keys import ledger_option
+from serving.cli.ledger_options import ledger_and_json
 from serving.ledger import retention
 from serving.ledger.budgets import iso_time
 from serving.ledger.opening import opened
 from serving.ledger.schema import REVISION
-from sweetspot.cli.output import json_option, print_json
+from sweetspot.cli.output import print_json
 
 
 @click.group("ledger")
@@ -18,8 +18,7 @@ def command() -> None:
 
 
 @command.command()
-@ledger_option
-@json_option
+@ledger_and_json
 def upgrade(ledger: str, as_json: bool) -> None:
     """Bring a ledger to this release's schema, as `serve` does. Stop its older gateways first.
 
@@ -34,8 +33,7 @@ def upgrade(ledger: str, as_json: bool) -> None:
 
 @command.command()
 @click.option("--keep-days", type=click.IntRange(1), required=True, help="Keep today and this many days before it.")
-@ledger_option
-@json_option
+@ledger_and_json
 def prune(keep_days: int, ledger: str, as_json: bool) -> None:
     """Delete old requests while gateways run. Their totals stay, so no report, bill or budget changes."""
     with opened(ledger, writes=True) as database:

@@ -1,6 +1,6 @@
-"""The options of the commands that read a ledger's period and turn its joules into cost and CO2e."""
+"""The options that name a ledger, a period of it, and what turns its joules into cost and CO2e."""
 
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +9,22 @@ import click
 from serving.config import AccountingSettings
 from serving.config_file import load_config
 from sweetspot.cli.options import Command, combined, factor_options
+from sweetspot.cli.output import json_option
 from sweetspot.errors import InputError
 from sweetspot.footprint import Factors
 
 FACTORS = ("pue", "grid_gco2e_per_kwh", "price_per_kwh")
+_ledger_option = partial(
+    click.option,
+    "--ledger",
+    metavar="FILE_OR_URL",
+    envvar="SWEETSPOT_LEDGER",
+    show_envvar=True,
+    help="A SQLite file or a postgresql:// URL.",
+)
+ledger_and_json = combined(_ledger_option(required=True), json_option)
 _options = combined(
-    click.option(
-        "--ledger",
-        metavar="FILE_OR_URL",
-        envvar="SWEETSPOT_LEDGER",
-        show_envvar=True,
-        help="A SQLite file or a postgresql:// URL.",
-    ),
+    _ledger_option(),
     click.option("--config", type=click.Path(path_type=Path), help="The gateway's config, for its ledger and factors."),
     click.option("--since", metavar="YYYY-MM-DD", help="The first day, in UTC."),
     click.option("--until", metavar="YYYY-MM-DD", help="The last day, in UTC."),

@@ -1,17 +1,28 @@
 """The limits that keys and teams share, as options and as cells of a table."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import click
 
 from serving.ledger.budgets import PERIODS, Budget
+from serving.ledger.records import KEY_TRUNCATION
 from sweetspot.cli.options import combined
 from sweetspot.cli.output import figure
 from sweetspot.errors import InputError
 from sweetspot.quantities import parse_joules
 
-RATES = {"requests_per_minute": "no_requests_per_minute", "max_in_flight": "no_max_in_flight"}
+REMOVALS = {
+    "no_budget": ("budget_joules", "budget_period", "budget_unit"),
+    **{f"no_{name}": (name,) for name in ("requests_per_minute", "max_in_flight", "team")},
+    "no_deadline": ("deadline_s",),
+    "no_pace": ("pace_ms",),
+    "no_unread_pace": ("unread_pace_ms",),
+    "no_truncation": KEY_TRUNCATION,
+    "all_models": ("models",),
+}
+"""The columns that each flag empties."""
 LIMIT_COLUMNS = ("budget", "spent", "reserved", "resets", "rate")
 
 _COUNT = click.IntRange(1, 10**9)
@@ -29,24 +40,25 @@ _REMOVABLE = ("budget", "requests-per-minute", "max-in-flight")
 removal_options = combined(*(click.option(f"--no-{n}", is_flag=True, help="Remove that limit.") for n in _REMOVABLE))
 
 
-def changes(options: Mapping[str, Any], removals: Mapping[str, str]) -> dict[str, Any]:
-    """The columns that the options set. `removals` gives the flag that empties each column other than the budget's."""
-    amount, joules = options["budget"], options["budget_joules"]
-    if amount is not None and joules is not None:
+def changes(budget: str | None, per: str | None, **options: Any) -> dict[str, Any]:
+    """The columns that a command's options set or empty. Any other option has the name of its column."""
+    columns = {name: value for name, value in options.items() if name not in REMOVALS and value not in (None, ())}
+    if budget is not None and "budget_joules" in columns:
         raise InputError("both --budget and --budget-joules are given; give one")
-    columns: dict[str, Any] = {"budget_period": options["per"]} if options["per"] else {}
-    if amount is not None or joules is not None:
-        columns["budget_joules"] = Budget(joules if amount is None else parse_joules(amount)).joules
-        columns["budget_unit"] = next(unit for unit in _UNITS if (amount or "J").strip().lower().endswith(unit.lower()))
-    columns |= {name: options[name] for name in removals if options[name] not in (None, ())}
-    for name, flag in {
-        **removals,
-        **dict.fromkeys(("budget_joules", "budget_period", "budget_unit"), "no_budget"),
-    }.items():
-        if options.get(flag):
-            if name in columns:
-                raise InputError(f"a limit is both set and removed; drop --{flag.replace('_', '-')}")
-            columns[name] = None
+    if budget is not None or "budget_joules" in columns:
+        columns["budget_joules"] = Budget(options["budget_joules"] if budget is None else parse_joules(budget)).joules
+        columns["budget_unit"] = next(unit for unit in _UNITS if (budget or "J").strip().lower().endswith(unit.lower()))
+    if per:
+        columns["budget_period"] = per
+    for name, value in columns.items():
+        if isinstance(value, float) and not 0 <= value < math.inf:
+            raise InputError(f"--{name.replace('_', '-')} is {value:g}; give a finite number, 0 or more")
+    for flag in filter(options.get, REMOVALS):
+        if flag != "no_truncation" and columns.keys() & REMOVALS[flag]:  # that one goes with the settings to keep
+            raise InputError(f"a limit is both set and removed; drop --{flag.replace('_', '-')}")
+        columns = dict.fromkeys(REMOVALS[flag]) | columns
+    if not columns:
+        raise InputError("there is nothing to change; give a limit, such as --budget, or its --no- form")
     return columns
 
 

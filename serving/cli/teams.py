@@ -5,20 +5,12 @@ from typing import Any
 
 import click
 
-from serving.cli.keys import CAPS_ANSWERS, finish, ledger_option
-from serving.cli.limit_options import (
-    LIMIT_COLUMNS,
-    RATES,
-    budget_text,
-    changes,
-    limit_cells,
-    limit_options,
-    removal_options,
-)
+from serving.cli.keys import CAPS_ANSWERS, finish
+from serving.cli.ledger_options import ledger_and_json
+from serving.cli.limit_options import LIMIT_COLUMNS, budget_text, changes, limit_cells, limit_options, removal_options
 from serving.ledger import balances, keys
 from serving.ledger.opening import opened
-from sweetspot.cli.output import json_option, print_json, print_table
-from sweetspot.errors import InputError
+from sweetspot.cli.output import print_json, print_table, warn
 
 
 @click.group("teams")
@@ -30,29 +22,22 @@ def command() -> None:
 @click.argument("name")
 @limit_options
 @removal_options
-@ledger_option
-@json_option
+@ledger_and_json
 def set_(name: str, ledger: str, as_json: bool, **options: Any) -> None:
     """Change the limits that you name, and keep the rest. What its keys have spent in the period counts."""
-    if not (columns := changes(options, RATES)):
-        raise InputError("there is nothing to change; give a limit, such as --budget, or its --no- form")
+    columns = changes(**options)
     with opened(ledger, writes=True) as database:
         row = keys.change_team(database, name, **columns)
-        count = next(
-            team["keys"]
-            for team in database.read(lambda c: balances.list_teams(c, time.time()))
-            if team["name"] == name
-        )
+        (count,) = (team["keys"] for team in database.read(balances.list_teams, time.time()) if team["name"] == name)
     caps = f" {CAPS_ANSWERS}" * (columns.get("budget_joules") is not None)
     message = f"The team {name!r} has {count} key{'s' * (count != 1)}. Its budget is {budget_text(row)}.{caps}"
     if not count:
-        click.echo(f"Warning: no valid key is in the team {name!r}. `sweetspot teams list` shows the names.", err=True)
+        warn(f"no valid key is in the team {name!r}. `sweetspot teams list` shows the names.")
     finish(message, as_json, name, keys=count)
 
 
 @command.command("list")
-@ledger_option
-@json_option
+@ledger_and_json
 def list_(ledger: str, as_json: bool) -> None:
     """List the teams, and what is left of their budgets."""
     with opened(ledger) as database, database.reading() as connection:

@@ -1,7 +1,6 @@
 """Add, change and load API keys and their teams."""
 
 import json
-import math
 import re
 import secrets
 import time
@@ -25,17 +24,16 @@ _BLANK_GLYPHS = re.compile(
 _REVISION = select(*(select(func.max(table.c.revision)).scalar_subquery() for table in (keys, teams)))
 
 
-def check_key(name: str, team: str | None, deadline_s: float | None) -> None:
-    """Refuse what a new key cannot have. It needs no ledger, so a mistake leaves no new file behind."""
-    check_new_name("the key's name", name)
+def check_names(name: str, team: str | None) -> None:
+    """Refuse names that a new key cannot have. It needs no ledger, so a mistake leaves no new file behind."""
+    _check_new_name("the key's name", name)
     if team is not None:
-        check_new_name("the team's name", team)
-    _check_deadline(deadline_s)
+        _check_new_name("the team's name", team)
 
 
 def add_key(database: Database, name: str, **columns: Any) -> str:
     """Store a new key and return its secret, which cannot be read again."""
-    check_key(name, columns.get("team"), columns.get("deadline_s"))
+    check_names(name, columns.get("team"))
     try:
         with database.writing(alone=True) as connection:
             return _insert_key(connection, name, _stored(columns))
@@ -52,7 +50,7 @@ def add_caller(database: Database, team: str | None, caller: str) -> None:
     It is named TEAM/CALLER or CALLER, with a number after that if another key has that name.
     """
     usual = caller if team is None else f"{team}/{caller}"
-    check_key(usual, team, None)
+    check_names(usual, team)
     with database.writing(alone=True) as connection:
         for name in chain([usual], (f"{usual} ({number})" for number in count(2))):
             taken = connection.execute(select(keys).where(keys.c.name == name)).mappings().first()
@@ -77,11 +75,9 @@ def _insert_key(connection: Connection, name: str, columns: dict[str, Any]) -> s
 def change_key(database: Database, name: str, **columns: Any) -> RowMapping:
     """Change some of a key's columns, and return its row. A budget's amount and period each stay unless given."""
     _check_name("the key's name", name)
-    _check_deadline(columns.get("deadline_s"))
-    if (team := columns.get("team")) is not None:
-        check_new_name("the team's name", team)
     with database.writing(alone=True) as connection:
-        if team is not None:
+        if (team := columns.get("team")) is not None:
+            _check_new_name("the team's name", team)
             _add_team(connection, team)
         if (row := _change(connection, keys, name, _stored(columns))) is None:
             raise InputError(f"{database.label} has no key named {name!r}; `sweetspot keys list` shows the names")
@@ -93,7 +89,7 @@ def change_team(database: Database, name: str, **columns: Any) -> RowMapping:
     _check_name("the team's name", name)
     with database.writing(alone=True) as connection:
         if connection.scalar(select(teams.c.name).where(teams.c.name == name)) is None:
-            check_new_name("the team's name", name)
+            _check_new_name("the team's name", name)
             _add_team(connection, name)
         row = _change(connection, teams, name, columns)
         assert row is not None
@@ -189,12 +185,7 @@ def _new_secret() -> str:
     return f"sk-ss-{secrets.token_urlsafe(32)}"
 
 
-def _check_deadline(deadline_s: float | None) -> None:
-    if deadline_s is not None and not (math.isfinite(deadline_s) and deadline_s >= 0):
-        raise InputError(f"--deadline-s is {deadline_s:g}; give a finite number of seconds, 0 or more")
-
-
-def check_new_name(what: str, name: str) -> None:
+def _check_new_name(what: str, name: str) -> None:
     """Refuse a name with an invisible character, which would pass for another in a report."""
     _check_name(what, name)
     if not name.isprintable() or name.endswith(" ") or _BLANK_GLYPHS.search(name):

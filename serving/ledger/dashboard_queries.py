@@ -1,6 +1,6 @@
 """What the ledger holds of the last minutes and hours, for the dashboard."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from typing import Any
 
 import orjson
@@ -94,15 +94,14 @@ def _budgets(connection: Connection, key_id: int | None, now: float) -> list[dic
 def _watts(connection: Connection, now: float) -> dict[str, float | None]:
     """The present power of each source that any gateway has reported on; None if no meter was read."""
     query = select(timeline.c.source, timeline.c.metered_s, timeline.c.meter_joules)
-    steps: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
-    for source, seconds, joules in connection.execute(
-        query.where(timeline.c.start >= now - _POWER_AGE_S).order_by(timeline.c.start)
-    ):
-        steps[source] += [(seconds, joules)] * (seconds > 0)
-    sums = {
-        source: [sum(column) for column in zip(*each[-_POWER_STEPS:], strict=True)] for source, each in steps.items()
+    query = query.where(timeline.c.start >= now - _POWER_AGE_S).order_by(timeline.c.start)
+    steps = defaultdict[str, deque[Any]](lambda: deque(maxlen=_POWER_STEPS))
+    for step in connection.execute(query):
+        steps[step.source].extend([step] if step.metered_s > 0 else [])
+    return {
+        source: sum(step.meter_joules for step in latest) / sum(step.metered_s for step in latest) if latest else None
+        for source, latest in steps.items()
     }
-    return {source: each[1] / each[0] if each else None for source, each in sums.items()}
 
 
 def _timeline(connection: Connection, span_s: int, now: float) -> list[dict[str, float | None]]:
@@ -113,24 +112,16 @@ def _timeline(connection: Connection, span_s: int, now: float) -> list[dict[str,
     index = (timeline.c.start // step_s).label("point")
     sums = (func.sum(column) for column in timeline.c if not column.primary_key)
     query = select(index, *sums).where(timeline.c.start >= first * step_s, timeline.c.start < last * step_s)
-    request_s: defaultdict[int, float] = defaultdict(float)
-    estimated_joules: defaultdict[int, float] = defaultdict(float)
-    watts: dict[int, float] = {}
+    quiet: dict[str, Any] = {"in_flight": 0.0, "estimated_watts": 0.0, "metered_watts": None}
+    points = [{"time": at * step_s, **quiet} for at in range(first, last)]
     for at, load_s, estimated, metered_s, metered in connection.execute(query.group_by("point", timeline.c.source)):
-        request_s[at] += load_s
-        estimated_joules[at] += estimated
+        point = points[at - first]
+        point["in_flight"] += load_s / step_s
+        point["estimated_watts"] += estimated / step_s
         if metered_s:
             # Gateways on different machines may use one name for their upstreams; their seconds then overlap.
-            watts[at] = watts.get(at, 0.0) + metered / min(metered_s, step_s)
-    return [
-        {
-            "time": at * step_s,
-            "in_flight": request_s[at] / step_s,
-            "estimated_watts": estimated_joules[at] / step_s,
-            "metered_watts": watts.get(at),
-        }
-        for at in range(first, last)
-    ]
+            point["metered_watts"] = (point["metered_watts"] or 0.0) + metered / min(metered_s, step_s)
+    return points
 
 
 def _recent(connection: Connection, key_id: int | None) -> list[Any]:

@@ -110,7 +110,7 @@ async def _handle(
             with connection:
                 data = await intake.read(connection, headers)
         except ApiError as refusal:
-            accounting.refused(key, accounting.counters.refused(refusal))
+            accounting.refused(key, refusal)
             raise
         headers, query = isolated_headers(headers, key), scope["query_string"].decode("latin-1")
         request = Request(dialect, key, headers, data, path, scope["method"], query, at_root=at_root)

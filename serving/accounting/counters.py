@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections import Counter, defaultdict
 
-from serving.errors import ApiError
 from serving.ledger.records import Key, Row, Totals
 
 DURATIONS_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300)
@@ -37,7 +36,3 @@ class Counters:
         self.durations[row.model].add(row.duration_s)
         if row.deadline_s and row.held_s is not None:
             self.holds[row.model].add(row.held_s)
-
-    def refused(self, refusal: ApiError) -> ApiError:
-        self.refusals[refusal.code] += 1
-        return refusal

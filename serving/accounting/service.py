@@ -112,7 +112,8 @@ class Accounting:
         except ApiError as refusal:
             if is_shared:
                 return _SHARED_KEY
-            raise self.counters.refused(refusal) from None
+            self.counters.refusals[refusal.code] += 1  # but not in the ledger, to which a stranger may not write
+            raise
         return key
 
     async def identify(
@@ -134,7 +135,7 @@ class Accounting:
             )
         except ApiError as refusal:
             self.refused(None, refusal)
-            raise self.counters.refused(refusal) from None
+            raise
 
     async def reserve(
         self, key: Key | None, model: str, pricing: Pricing, input_tokens: int, cap: int | None, *, client_capped: bool
@@ -144,7 +145,7 @@ class Accounting:
         if (writer := self.writer) is None:
             return reservation
         if not writer.available and writer.backlog >= self.settings.max_backlog:
-            raise self.counters.refused(ledger_unavailable("no more requests can be recorded"))
+            raise ledger_unavailable("no more requests can be recorded")
         if key is None or not key.budgeted:
             return reservation
 
@@ -160,9 +161,9 @@ class Accounting:
         cap = most if cap is None else max(0, min(most, cap))
         decision = await writer.reserve(Claim(reservation.id, key.id, worst_joules, cap, flexible, key.team))
         if decision is None:
-            raise self.counters.refused(ledger_unavailable("this key's budget cannot be checked"))
+            raise ledger_unavailable("this key's budget cannot be checked")
         if isinstance(decision, Denial):
-            raise self.counters.refused(over_budget(decision, time.time()))
+            raise over_budget(decision, time.time())
         reservation.max_output_tokens, reservation.reserved_joules = decision.output_tokens, decision.joules
         reservation.started_at = decision.admitted_at
         return reservation
@@ -179,7 +180,11 @@ class Accounting:
 
     def refused(self, key: Key | None, refusal: ApiError, *, shadow: bool = False) -> None:
         """Record that a known caller was turned away or, with `shadow`, that a limit would have done so."""
-        if self.writer and self.writer.available and refusal.outcome != "disconnect":
+        if refusal.outcome == "disconnect":
+            return
+        if not shadow:
+            self.counters.refusals[refusal.code] += 1
+        if self.writer and self.writer.available:
             hour = int(time.time() // 3600)
             self.writer.pending().refusals[Refusal(hour, key.id if key else NO_KEY, refusal.code, shadow)] += 1
 
@@ -196,7 +201,6 @@ class Accounting:
         while True:
             await asyncio.sleep(_TICK_S)
             for source in self.metering.sources:
-                source.watch(self.settings.meter_interval_s)
                 source.tick(self.writer.pending if self.writer else None)
             await self.metering.refit()
             if self._keyring:

@@ -17,8 +17,6 @@ from serving.metering.meter_lease import MeterLease, Renew
 from serving.metering.poller import Poller
 from serving.metering.unseen import UnseenWork
 
-logger = logging.getLogger("sweetspot.meter")
-
 SLOW_S = 3.0
 _RENEW_S = 0.5
 
@@ -39,7 +37,7 @@ class GpuGroup:
         self._recorded: set[str] = set()  # the replicas that the ledger knows to be on these GPUs
         self.totals = MeterHour()
         self.watts: float | None = None
-        self.healthy = True
+        self._failure = Fault(f"The meter of {label} works again.")
         self.refresh_s: float | None = None
         """The time between the counter's last two values."""
         self._interval_s = 0.0
@@ -67,6 +65,10 @@ class GpuGroup:
         return self._poller.devices if self._poller else ()
 
     @property
+    def healthy(self) -> bool:
+        return not self._failure.times
+
+    @property
     def busy(self) -> bool:
         return any(load.requests for load in self.loads.values())
 
@@ -75,13 +77,13 @@ class GpuGroup:
             step.estimated_joules += estimated_joules * part
 
     def tick(self, pending: Callable[[], Batch] | None) -> None:
-        """Put what changed since the last tick in the ledger's next batch."""
+        """Treat a meter that hangs as one that failed, and put what has changed in the ledger's next batch."""
+        if self._renewing and time.monotonic() - self._heard_s > self._interval_s + PATIENCE_S:
+            self._take(time.monotonic(), None, "It does not answer.")  # or requests would pile up behind it
         self._count_load()
-        windows = self.attributor.complete_windows() if self.attributor else ()
-        if self.learning:
-            self.learning.add(windows)
-            if pending and self.learning.unsaved:
-                self.learning.save(pending())
+        for window in self.attributor.complete_windows() if self.attributor else ():
+            if self.learning:
+                self.learning.add(window, pending)
         steps, hours = self._timeline.changes(), self._hours.changes()
         if pending and (steps or hours):
             batch = pending()
@@ -143,12 +145,6 @@ class GpuGroup:
         self.lease.mark(now_s, request_s + self.unseen.relaying * (now_s - self._ticked_s))
         self._ticked_s = now_s
 
-    def watch(self, interval_s: float) -> None:
-        """Treat a meter that hangs as one that failed, so that requests do not pile up behind it."""
-        now_s = time.monotonic()
-        if self.attributor and now_s - self._heard_s > interval_s + PATIENCE_S:
-            self._take(now_s, None, "It does not answer.")
-
     def _take(self, time_s: float, energy_joules: float | None, problem: str | None) -> None:
         self._heard_s = time.monotonic()
         self._count_load()
@@ -162,9 +158,8 @@ class GpuGroup:
                 self._note_power(interval.start_s, interval.end_s, interval.energy_joules)
             self._share_out(self.attributor, PATIENCE_S)
         if problem:
-            if self.healthy:
-                logger.warning("The meter of %s failed, so its requests stay estimated. %s", self.name, problem)
-            self.healthy, self.watts = False, None
+            self._failure.begin(f"The meter of {self.name} failed, so its requests stay estimated. {problem}")
+            self.watts = None
 
     def _read(self, attributor: Attributor, time_s: float, energy_joules: float | None) -> Interval | None:
         assert self._poller is not None
@@ -184,9 +179,7 @@ class GpuGroup:
         return interval
 
     def _note_power(self, start_s: float, end_s: float, joules: float) -> None:
-        if not self.healthy:
-            logger.warning("The meter of %s works again.", self.name)
-        self.healthy = True
+        self._failure.end()
         for step, part in self._timeline.over(start_s, end_s) if self.lease.owner else ():
             step.metered_s += (end_s - start_s) * part
             step.meter_joules += joules * part

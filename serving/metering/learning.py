@@ -5,7 +5,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 
 from serving.ledger.records import Batch
@@ -27,7 +27,6 @@ class Learning:
         self.tokens_per_step = 1.0
         self._start, self._half_life_s = start, half_life_s
         self._memory = WindowStore()
-        self._unsaved: dict[int, Window] = {}
         self._news = False
         self._fitted_s = -math.inf
 
@@ -39,20 +38,12 @@ class Learning:
     def restore(self, windows: Mapping[int, Window]) -> None:
         self._memory, self._news = WindowStore(windows), bool(windows)
 
-    def add(self, windows: Iterable[Window]) -> None:
-        for window in windows:
-            window.ended_at += time.time() - time.monotonic()
-            self._unsaved[self._memory.keep(window)] = window
-            self._news = True
-
-    @property
-    def unsaved(self) -> bool:
-        return bool(self._unsaved)
-
-    def save(self, batch: Batch) -> None:
-        for place, window in self._unsaved.items():
-            batch.windows[self.upstream, place] = self.model, json.dumps(asdict(window))
-        self._unsaved = {}
+    def add(self, window: Window, pending: Callable[[], Batch] | None) -> None:
+        """Learn from a window at the next fit, and put it in the ledger's next batch."""
+        window.ended_at += time.time() - time.monotonic()
+        place, self._news = self._memory.keep(window), True
+        if pending:
+            pending().windows[self.upstream, place] = self.model, json.dumps(asdict(window))
 
     async def refit(self) -> None:
         """Fit the profile again if there are new windows, and the last fit is old enough."""

@@ -130,7 +130,7 @@ def _request_lines(gateway: Gateway) -> Iterator[str]:
     yield from _family("requests_open", "Requests being read, held or answered.", [("", len(intake.callers))])
     yield from _family("buffered_bytes", "The bodies and answers in memory.", [("", intake.buffered_bytes)])
     refusals = ((_labels(code=code), count) for code, count in counters.refusals.items())
-    yield from _family("refusals_total", "Requests refused for their key, a budget, a limit or the ledger.", refusals)
+    yield from _family("refusals_total", "Requests that were refused before they were admitted.", refusals)
     yield from _histogram("request_duration", "From admission to the last token.", counters.durations)
     yield from _histogram("time_to_first_token", "From admission to a stream's first event.", counters.first_tokens)
     yield from _histogram("held", "The time in the queue, of the requests that may wait.", counters.holds)

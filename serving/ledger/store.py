@@ -121,8 +121,8 @@ class Store:
         if batch.heartbeat or self._in_doubt:
             renewal = f"UPDATE {schema.reservations} SET expires_at = ? WHERE gateway = ?"
             self._run(renewal, now + self._ttl_s, self._gateway)
-        for table, latest in ((schema.meters, batch.meters), (schema.timeline, batch.timeline)):
-            self._many(_upsert(table), [(at, self._gateway, source, *each) for (at, source), each in latest.items()])
+        for series, latest in ((schema.meters, batch.meters), (schema.timeline, batch.timeline)):
+            self._many(_upsert(series), [(at, self._gateway, source, *each) for (at, source), each in latest.items()])
         self._many(_upsert(schema.meter_replicas), sorted(batch.meter_replicas))
         self._many(_upsert(schema.windows), [key + values for key, values in batch.windows.items()])
         self._many(_upsert(schema.setups), [(*key, fields) for key, fields in batch.setups.items()])

@@ -32,7 +32,7 @@ _EXPOSED = ("x-sweetspot-request-id", "retry-after", "x-should-retry")
 
 
 def create_app(gateway: Gateway) -> ASGIApp:
-    """The application for a gateway that has started.
+    """The gateway's application.
 
     Requests for an engine go straight to it. FastAPI's routing and middleware, which would cost each streamed chunk
     two more calls, serve the gateway's own pages.

@@ -5,14 +5,14 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cache
 
 from serving.accounting.service import Accounting
 from serving.api.caller import Caller
 from serving.api.dialects import Json
 from serving.api.intake import Intake
-from serving.config import GatewayConfig, reloaded
-from serving.counting.tokenizer import Tokenizer, load_tokenizer
+from serving.config import GatewayConfig, ModelConfig, reloaded
+from serving.counting.tokenizer import load_tokenizer
 from serving.errors import log
 from serving.faults import Fault
 from serving.metering.registry import ServedModel
@@ -29,21 +29,21 @@ _CHORE_S, _LOOK_UP_S = 0.1, 5.0
 _NEW_REPLICA_S = 2.0  # how long a reload waits for one to answer
 
 
-class Files(NamedTuple):
-    """What a config names, by the names that it gives."""
-
-    profiles: dict[str, Profile]
-    tokenizers: dict[str, Tokenizer]
-
-
-@dataclass
+@dataclass(eq=False)
 class Generation:
     """What one config set up. Once it is replaced, it lives on until the `callers` of that moment have gone."""
 
     models: dict[str, Model] = field(default_factory=dict)
     replicas: dict[str, Replica] = field(default_factory=dict)
-    served: list[ServedModel] = field(default_factory=list)
     callers: set[Caller] = field(default_factory=set)
+
+    @property
+    def served(self) -> list[ServedModel]:
+        return [
+            ServedModel(replica.name, model.name, model.profile, replica.config.meter, model.known)
+            for model in self.models.values()
+            for replica in model.replicas.values()
+        ]
 
 
 class Gateway:
@@ -54,45 +54,44 @@ class Gateway:
         self.scaling = Scaling(self.models, self.accounting)
         self.reload_failed = False
         self.on_drain: list[Callable[[], None]] = []
-        self._files, self._discovery = Files({}, {}), Discovery()
-        self._current = Generation()
+        self._tokenizer = cache(load_tokenizer)
+        self._current, self._discovery = Generation(), Discovery()
         self._old: list[Generation] = []
         self._changing = asyncio.Lock()
         self._stale = Fault("The replicas are up to date again.")
         self._draining = False
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator["Gateway"]:
+    async def running(self) -> AsyncIterator[None]:
         """Start everything, and stop it when the block ends. Raises `InputError` if the gateway cannot serve."""
+        await self._changing.acquire()  # a reload waits for the start
         async with AsyncExitStack() as cleanup:
             cleanup.callback(self.intake.threads.shutdown, wait=False, cancel_futures=True)
             cleanup.push_async_callback(lambda: _close([self._current, *self._old], []))
-            files = self._load(self.config)
-            await self._discovery.look_up(self.config)
-            self._add_replicas(self._current, self.config)
-            await self._wait_for_engines()
-            first = await self._prepare(self.config, files, self._current)
+            profiles = self._load(config := self.config)
+            await self._discovery.look_up(config)
+            if config.wait_for_engines:
+                await self._wait_for_engines()
             await self.accounting.start()
             cleanup.push_async_callback(self.accounting.stop)
-            await self.accounting.open_meters(first.served)
-            self._current = Generation()
-            await self._switch(self.config, files, first)
-            if self.config.accounting.identity and any(name.startswith(_LOOPBACK) for name in first.replicas):
+            await self._apply(config, profiles, strict=True)
+            if config.accounting.identity and any(name.startswith(_LOOPBACK) for name in self.models.replicas):
                 log.warning("Give each sidecar's upstream its own name, or the ledger takes their engines for one.")
             cleanup.push_async_callback(self._changing.acquire)  # so that a meter that is being stopped is flushed
             for chore in (self.intake.enforce_timeouts(), self._follow_engines(), self.scaling.run()):
                 cleanup.callback(asyncio.create_task(chore).cancel)
             cleanup.push_async_callback(self.intake.close)
-            yield self
+            self._changing.release()
+            yield
 
     async def reload(self, read: Callable[[], GatewayConfig]) -> None:
         """Serve the config that `read` gives, and drop no request. If anything is wrong, nothing changes."""
         async with self._changing:
             try:
                 config, fixed = reloaded(self.config, await asyncio.to_thread(read))
-                files = await asyncio.to_thread(self._load, config)
+                profiles = await asyncio.to_thread(self._load, config)
                 await self._discovery.look_up(config)
-                await self._apply(config, files, strict=True)
+                await self._apply(config, profiles, strict=True)
             except Exception as error:
                 self.reload_failed, unforeseen = True, not isinstance(error, InputError)
                 log.error("The config was not reloaded, and the old one still runs. %s", error, exc_info=unforeseen)
@@ -140,61 +139,54 @@ class Gateway:
         body = {"status": status, "upstreams": upstreams, "held": held, **self.accounting.status()}
         return 200 if status in ("ok", "degraded") else 503, body
 
-    def _load(self, config: GatewayConfig) -> Files:
-        """Load the profiles and tokenizers that a config names. A tokenizer is slow to load, so it is kept."""
-        sources, loaded = {model.tokenizer for model in config.models}, self._files.tokenizers
-        profiles = {model.profile: load_profile(model.profile) for model in config.models}
-        return Files(profiles, {source: loaded.get(source) or load_tokenizer(source) for source in sources if source})
+    def _load(self, config: GatewayConfig) -> dict[str, Profile]:
+        """Load the files that a config names, and give each model's profile. A tokenizer is slow, so it is kept."""
+        profiles = {model.name: load_profile(model.profile) for model in config.models}
+        for source in filter(None, (model.tokenizer for model in config.models)):
+            self._tokenizer(source)
+        return profiles
 
-    def _add_replicas(self, generation: Generation, config: GatewayConfig) -> None:
-        for upstream in (upstream for model in config.models for upstream in model.upstreams):
-            for each in self._discovery.replicas(upstream):
-                if each.label not in generation.replicas:
-                    old = self._current.replicas.get(each.label)
-                    generation.replicas[each.label] = old if old and old.config == each else Replica(each, old)
+    def _replicas_of(self, settings: ModelConfig, generation: Generation) -> list[Replica]:
+        """A model's replicas, which are added to the generation. Those whose settings have not changed are kept."""
+        found = {each.label: each for upstream in settings.upstreams for each in self._discovery.replicas(upstream)}
+        for name, each in found.items():
+            if name not in generation.replicas:
+                old = self._current.replicas.get(name)
+                generation.replicas[name] = old if old and old.config == each else Replica(each, old)
+        return [generation.replicas[name] for name in found]
 
-    async def _prepare(self, config: GatewayConfig, files: Files, new: Generation) -> Generation:
-        for settings in config.models:
-            found = (each.label for upstream in settings.upstreams for each in self._discovery.replicas(upstream))
-            replicas, profile = [new.replicas[name] for name in dict.fromkeys(found)], files.profiles[settings.profile]
-            tokenizer, old = files.tokenizers.get(settings.tokenizer or ""), self.models.get(settings.name)
-            model = new.models[settings.name] = await asyncio.to_thread(
-                Model, settings, profile, tokenizer, replicas, old
-            )
-            new.served += [
-                ServedModel(each.name, model.name, profile, each.config.meter, model.known) for each in replicas
-            ]
-        return new
-
-    async def _apply(self, config: GatewayConfig, files: Files, *, strict: bool) -> None:
+    async def _apply(self, config: GatewayConfig, profiles: dict[str, Profile], *, strict: bool) -> None:
         """Set up a config's replicas and models, and switch to them.
 
         Unless `strict`, a meter that cannot be opened is tried again, and keeps no replica out.
         """
-        new = Generation()
+        new, serving = Generation(), self.models.replicas.values()
         try:
-            self._add_replicas(new, config)
-            added = [each for name, each in new.replicas.items() if each is not self._current.replicas.get(name)]
+            replicas = {settings.name: self._replicas_of(settings, new) for settings in config.models}
+            added = [each for each in new.replicas.values() if not (each.healthy or each in serving)]
             if added:
                 await asyncio.wait([replica.probe() for replica in added], timeout=_NEW_REPLICA_S)
-            await self._prepare(config, files, new)
+            for settings in config.models:
+                name, tokenizer = settings.name, self._tokenizer(settings.tokenizer) if settings.tokenizer else None
+                new.models[name] = await asyncio.to_thread(
+                    Model, settings, profiles[name], tokenizer, replicas[name], self.models.get(name)
+                )
             await self.accounting.open_meters(new.served, strict=strict)
         except BaseException:
             self._old.append(new)  # to be closed, as far as nothing else uses it
             await self._clear_away()
             raise
-        await self._switch(config, files, new)
+        await self._switch(config, new)
         for replica in added:
             if not replica.healthy:
                 log.warning("Upstream %s is left out until it is healthy: %s.", replica.name, replica.problem)
 
-    async def _switch(self, config: GatewayConfig, files: Files, new: Generation) -> None:
+    async def _switch(self, config: GatewayConfig, new: Generation) -> None:
         """Make the new generation the current one, in one step that no request can interrupt."""
         old, self._current = self._current, new
         old.callers = set(self.intake.callers)
         self._old.append(old)
-        self.config, self.intake.config, self._files = config, config, files
-        self.accounting.settings = config.accounting
+        self.config, self.intake.config, self.accounting.settings = config, config, config.accounting
         for name, model in old.models.items():
             model.detach(new.models.get(name))
         self.models.clear()
@@ -209,7 +201,7 @@ class Gateway:
         """Close what only the generations with no caller left still use."""
         done = [each for each in self._old if each.callers.isdisjoint(self.intake.callers)]
         if done:
-            self._old = [each for each in self._old if not any(each is other for other in done)]
+            self._old = [each for each in self._old if each not in done]
             living = [self._current, *self._old]
             await self.accounting.keep_only([served for each in living for served in each.served])
             await _close(done, living)
@@ -228,32 +220,30 @@ class Gateway:
     async def _catch_up(self, stale: bool) -> None:
         async with self._changing:
             await self._clear_away()
-            if stale:
-                try:
-                    await self._apply(self.config, self._files, strict=False)
-                except Exception as error:
-                    return self._stale.begin(f"Cannot follow a change in the replicas: {error}")
+            if not stale:
+                return
+            try:
+                await self._apply(self.config, {name: each.profile for name, each in self.models.items()}, strict=False)
+            except Exception as error:
+                self._stale.begin(f"Cannot follow a change in the replicas: {error}")
+            else:
                 self._stale.end()
                 log.info("Serving %s on %s.", self.model_names, ", ".join(self.models.replicas))
-        return None
 
     async def _wait_for_engines(self) -> None:
-        replicas, needed = list(self._current.replicas.values()), self.config.wait_for_engines
-        give_up_at = time.monotonic() + self.config.startup_wait_s * needed
+        """Wait until all of them are healthy, or else until the time is up and one is."""
+        replicas = [each for model in self.config.models for each in self._replicas_of(model, self._current)]
+        give_up_at = time.monotonic() + self.config.startup_wait_s
         while True:
-            probes = [replica.probe() for replica in replicas if not replica.healthy]
-            await asyncio.wait(probes or [replicas[0].probe()], timeout=None if needed else _NEW_REPLICA_S)
-            down = [replica for replica in replicas if not replica.healthy]
-            if not down or time.monotonic() >= give_up_at:
+            await asyncio.gather(*(replica.probe() for replica in replicas if not replica.healthy))
+            if all(replica.healthy for replica in replicas) or time.monotonic() >= give_up_at:
                 break
             await asyncio.sleep(0.2)
-        if needed and down == replicas:
+        if not any(replica.healthy for replica in replicas):
             raise InputError(
-                f"Cannot reach the engine at {down[0].config.url}: {down[0].problem}. Start it or correct the URL; "
-                "--wait-s gives a slow engine time to load, and --no-wait starts without it."
+                f"Cannot reach the engine at {replicas[0].config.url}: {replicas[0].problem}. Start it or correct the "
+                "URL; --wait-s gives a slow engine time to load, and --no-wait starts without it."
             )
-        for replica in down:
-            log.warning("Upstream %s is left out until it is healthy: %s.", replica.name, replica.problem)
 
 
 def _setup(model: Model) -> tuple[object, ...]:

@@ -45,44 +45,7 @@ def claim_port(host: str, port: int) -> Iterator[socket.socket]:
         yield listener
 
 
-Reader = Callable[[], GatewayConfig]
-
-
-async def serve(
-    config: GatewayConfig,
-    listener: socket.socket,
-    stop: asyncio.Event | None = None,
-    reloads: asyncio.Queue[Reader] | None = None,
-) -> None:
-    """Serve until SIGINT, SIGTERM or `stop`. Requests in flight get `shutdown_grace_s` to finish."""
-    async with Gateway(config).running() as gateway:
-        port = listener.getsockname()[1]
-        with _explained(config.host, port):
-            listener.listen(_BACKLOG)
-        host = f"[{config.host}]" if ":" in config.host else config.host
-        url = f"{'https' if config.tls else 'http'}://{host}:{port}"
-        log.info("Serving %s at %s/v1", gateway.model_names, url)
-        log.info("The dashboard is at %s/dashboard", url)
-        reloading = asyncio.create_task(_reload(gateway, reloads or asyncio.Queue()))
-        try:
-            await _Server(gateway, stop).serve([listener])
-        finally:
-            reloading.cancel()
-
-
-async def _reload(gateway: Gateway, reloads: asyncio.Queue[Reader]) -> None:
-    while True:
-        await asyncio.shield(gateway.reload(await reloads.get()))
-        reloads.task_done()
-
-
-async def _serve_with_sighup(config: GatewayConfig, listener: socket.socket, read: Reader) -> None:
-    reloads: asyncio.Queue[Reader] = asyncio.Queue()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloads.put_nowait, read)
-    await serve(config, listener, reloads=reloads)
-
-
-def run(config: GatewayConfig, listener: socket.socket, read: Reader) -> None:
+def run(config: GatewayConfig, listener: socket.socket, read: Callable[[], GatewayConfig]) -> None:
     """Serve as the whole of this process. On SIGHUP, `read` gives the config anew."""
     _allow_many_sockets()
     _give_back_large_blocks()
@@ -92,11 +55,17 @@ def run(config: GatewayConfig, listener: socket.socket, read: Reader) -> None:
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
     # Leaving an answer unfinished is how a client is told that the engine broke off.
     logging.getLogger("uvicorn.error").addFilter(lambda record: "without completing" not in str(record.msg))
-    uvloop.run(_serve_with_sighup(config, listener, read))
+
+    async def serve() -> None:
+        server, loop = Server(Gateway(config)), asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGHUP, lambda: loop.create_task(server.gateway.reload(read)))
+        await server.serve_on(listener)
+
+    uvloop.run(serve())
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, gateway: Gateway, stop: asyncio.Event | None) -> None:
+class Server(uvicorn.Server):
+    def __init__(self, gateway: Gateway) -> None:
         config = uvicorn.Config(
             create_app(gateway),
             http=ClientProtocol,
@@ -116,25 +85,35 @@ class _Server(uvicorn.Server):
         except OSError as error:
             raise InputError(f"The TLS certificate or its key cannot be loaded: {error}.") from None
         super().__init__(config)
-        self._gateway, self._stop = gateway, stop
+        self.gateway = gateway
+
+    async def serve_on(self, listener: socket.socket) -> None:
+        """Serve until SIGINT, SIGTERM or `should_exit`. Requests in flight get `shutdown_grace_s` to finish."""
+        config, port = self.gateway.config, listener.getsockname()[1]
+        async with self.gateway.running():
+            with _explained(config.host, port):
+                listener.listen(_BACKLOG)
+            host = f"[{config.host}]" if ":" in config.host else config.host
+            url = f"{'https' if config.tls else 'http'}://{host}:{port}"
+            log.info("Serving %s at %s/v1", self.gateway.model_names, url)
+            log.info("The dashboard is at %s/dashboard", url)
+            await self.serve([listener])
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 10 == 0:
             self._check_links()
-        return await super().on_tick(counter) or (self._stop is not None and self._stop.is_set())
+        return await super().on_tick(counter)
 
     def _check_links(self) -> None:
-        config, now_s = self._gateway.config, time.monotonic()
+        config, now_s = self.gateway.config, time.monotonic()
         links = cast("set[ClientProtocol]", self.server_state.connections)
         # Each request needs a second socket, for its engine.
-        crowded = len(links) > os.sysconf("SC_OPEN_MAX") // 2
+        idle_s = _CROWDED_IDLE_S if len(links) > os.sysconf("SC_OPEN_MAX") // 2 else KEEP_ALIVE_S
         for link in list(links):
-            link.check(
-                now_s, config.head_timeout_s, config.send_timeout_s, _CROWDED_IDLE_S if crowded else KEEP_ALIVE_S
-            )
+            link.check(now_s, config.head_timeout_s, config.send_timeout_s, idle_s)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self.config.timeout_graceful_shutdown = int(self._gateway.drain()) + 10
+        self.config.timeout_graceful_shutdown = int(self.gateway.drain()) + 10
         await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

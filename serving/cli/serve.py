@@ -3,8 +3,8 @@
 import logging
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from ipaddress import ip_address
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,13 +21,7 @@ if TYPE_CHECKING:
     from serving.config import GatewayConfig
     from serving.launch.command_line import CommandLine
 
-Describe = Callable[["GatewayConfig"], "GatewayConfig"]
-"""Puts an engine that this command started in a config."""
-
 _NOT_STARTED_YET = "http://127.0.0.1:1/v1"
-_PACES = ("pace_ms", "unread_pace_ms")
-_LIMITS = ("max_input_tokens", "max_joules", "max_joules_per_token")
-_TRUNCATION = (*_LIMITS, "plan_concurrency", "strategy", "keep_first", "shadow")
 
 
 @click.command()
@@ -102,63 +96,70 @@ def command(**flags: Any) -> None:
     """
     # Before the slow imports.
     signal.signal(signal.SIGHUP, lambda *_: logging.getLogger("sweetspot").warning("SIGHUP is ignored while starting."))
+    from serving import launch
     from serving.logs import log_to_stderr
     from serving.server import claim_port, run
 
     flags = {name: value for name, value in flags.items() if value not in (None, ())}
     line = _engine_line(flags)
-    config, embedded = _configured(flags, line)
+    config = _configured(flags, line)
     log_to_stderr(config.log_format)
     # While starting; the server has handlers of its own.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with suppress(KeyboardInterrupt), claim_port(config.host, config.port) as listener, ExitStack() as stack:
-        with_engine: Describe = lambda config: config  # noqa: E731
+        engine = None
         if line is not None:
-            with_engine = stack.enter_context(_launched(config, line, low_idle="no_low_idle" not in flags))
-        elif embedded:
-            with_engine = _start_embedded(flags.get("model"), stack)
-        run(with_engine(config), listener, lambda: with_engine(_configured(flags, line)[0]))
+            engine = stack.enter_context(launch.vllm(line, "no_low_idle" not in flags, config))
+        elif _wants_embedded(flags):
+            engine = stack.enter_context(launch.embedded(flags.get("model"), config))
+        with_engine = engine.described_in if engine else lambda config: config
+        run(with_engine(config), listener, lambda: with_engine(_configured(flags, line)))
+
+
+def _wants_embedded(flags: dict[str, Any]) -> bool:
+    return flags.keys().isdisjoint(("upstream", "config", "launch", "engine_command"))
+
+
+def _refuse(flags: dict[str, Any], reason: str, *names: str) -> None:
+    if stray := next((name for name in names if name in flags), None):
+        raise InputError(reason.format("--" + stray.replace("_", "-"), **flags))
 
 
 def _engine_line(flags: dict[str, Any]) -> "CommandLine | None":
     """The engine that the flags ask to start, if they do."""
     from serving.launch.command_line import CommandLine
 
-    def refuse(reason: str, *names: str) -> None:
-        if stray := next((name for name in names if name in flags), None):
-            raise InputError(reason.format("--" + stray.replace("_", "-")))
-
     if "engine_command" not in flags and "launch" not in flags:
-        refuse("{} needs --launch vllm, or a command after --.", "engine_args", "no_low_idle")
+        _refuse(flags, "{} needs --launch vllm, or a command after --.", "engine_args", "no_low_idle")
         return None
-    refuse("An engine that is started here takes no {}.", "upstream", "upstream_key_env")
+    _refuse(flags, "An engine that is started here takes no {}.", "upstream", "upstream_key_env")
     if "engine_command" in flags:
-        refuse("{} clashes with the command after --, which says it all.", "launch", "model", "engine_args")
+        _refuse(flags, "{} clashes with the command after --, which says it all.", "launch", "model", "engine_args")
         return CommandLine.wrapped(flags["engine_command"])
     if "model" not in flags:
         raise InputError("--launch needs --model.")
     return CommandLine.launched(flags["model"], flags.get("engine_args", ""))
 
 
-def _configured(flags: dict[str, Any], line: "CommandLine | None") -> tuple["GatewayConfig", bool]:
-    """The file as it is now, under the flags, and whether it wants the embedded engine."""
+def _configured(flags: dict[str, Any], line: "CommandLine | None") -> "GatewayConfig":
+    """The file as it is now, under the flags."""
     from serving.config_file import read_config, validate
 
-    flags = dict(flags)
-    path: Path | None = flags.get("config")
-    fields = {} if path is None else read_config(path)
+    fields = read_config(flags["config"]) if "config" in flags else {}
     if line is not None:
         fields = _for_launch(fields, flags, line)
-    embedded = "models" not in fields and "upstream" not in flags
-    if embedded and path is not None:
-        validate(fields, str(path))
-    if "model" in flags and not embedded and line is None:
+    elif "model" in flags and not _wants_embedded(flags):
         raise InputError("--model is for the embedded engine or --launch. Leave it out, or --upstream and --config.")
-    config = validate(_with_flags(fields, flags), "the options" if path is None else str(path))
+    elif "models" in fields:
+        clash = "{} clashes with the models in {config}. Set it there."
+        _refuse(flags, clash, "upstream", "meter", "upstream_key_env")
+    elif "upstream" in flags or _wants_embedded(flags):
+        fields["models"] = [{"upstreams": _upstreams(flags)}]
+    config = validate(_with_flags(fields, flags), str(flags.get("config", "the options")))
     for model in config.models:
         load_profile(model.profile)
     _refuse_open_gateway(config)
-    return config, embedded
+    return config
 
 
 def _refuse_open_gateway(config: "GatewayConfig") -> None:
@@ -192,72 +193,37 @@ def _for_launch(fields: dict[str, Any], flags: dict[str, Any], line: "CommandLin
         raise InputError(f"With an engine to start, {flags['config']} may list one model, which has no upstreams.")
     if isinstance(accounting, dict):
         accounting = {"shared_keys": line.api_keys} | accounting
-    upstream = {"url": _NOT_STARTED_YET, "meter": flags.pop("meter", [None])[-1]}
-    model = dict(zip(_PACES, server_paces(), strict=True)) | models[0] | {"upstreams": [upstream]}
+    upstream = {"url": _NOT_STARTED_YET, "meter": flags.get("meter", [None])[-1]}
+    paces = dict(zip(("pace_ms", "unread_pace_ms"), server_paces(), strict=True))
+    model = paces | models[0] | {"upstreams": [upstream]}
     return line.gateway_settings() | fields | {"accounting": accounting, "models": [model]}
 
 
-@contextmanager
-def _launched(config: "GatewayConfig", line: "CommandLine", *, low_idle: bool) -> Iterator[Describe]:
-    from serving import launch
-
-    try:
-        with launch.vllm(line, low_idle, config) as engine:
-            yield engine.described_in
-    except launch.EngineStopped as error:
-        raise click.ClickException(str(error)) from None
+def _upstreams(flags: dict[str, Any]) -> list[dict[str, Any]]:
+    urls, key = flags.get("upstream", [_NOT_STARTED_YET]), flags.get("upstream_key_env")
+    meters = flags.get("meter", [None] * len(urls))
+    if len(meters) != len(urls):
+        raise InputError(f"There are {len(meters)} --meter and {len(urls)} --upstream. Give one meter for each.")
+    return [{"url": url, "meter": meter, "api_key_env": key} for url, meter in zip(urls, meters, strict=True)]
 
 
 def _with_flags(fields: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
-    if "models" not in fields:
-        urls = flags.get("upstream", [_NOT_STARTED_YET])
-        meters = flags.get("meter", [None] * len(urls))
-        if len(meters) != len(urls):
-            raise InputError(f"There are {len(meters)} --meter and {len(urls)} --upstream. Give one meter for each.")
-        key = flags.get("upstream_key_env")
-        upstreams = [{"url": url, "meter": meter, "api_key_env": key} for url, meter in zip(urls, meters, strict=True)]
-        fields["models"] = [{"upstreams": upstreams}]
-    elif clash := next((name for name in ("upstream", "meter", "upstream_key_env") if name in flags), None):
-        raise InputError(f"--{clash.replace('_', '-')} clashes with the models in {flags['config']}. Set it there.")
+    """Set each setting that has a flag of its name. A section that is no mapping is left for `validate` to report."""
+    from serving.config import AccountingSettings, GatewayConfig, ModelConfig, TruncationConfig
 
-    def override(section: Any, *names: str) -> Any:
-        given = {name: flags[name] for name in names if name in flags}
+    def override(section: Any, names: Iterable[str], prefix: str = "") -> Any:
+        given = {name: flags[prefix + name] for name in names if prefix + name in flags}
         return (section or {}) | given if isinstance(section, dict | None) else section
 
-    if isinstance(fields["models"], list):
-        fields["models"] = [
-            override(model, "profile", "tokenizer", "share_prefix_cache", *_PACES) for model in fields["models"]
-        ]
-        for model in fields["models"]:
-            if isinstance(model, dict):
-                model["truncation"] = override(model.get("truncation"), *_TRUNCATION)
-                video = {name: flags[f"video_{name}"] for name in ("model", "pruning") if f"video_{name}" in flags}
-                if video and isinstance(model.get("video"), dict | None):
-                    model["video"] = (model.get("video") or {}) | video
-    fields["accounting"] = override(fields.get("accounting"), "ledger", "require_keys", "allow_anonymous")
+    for model in fields["models"] if isinstance(fields.get("models"), list) else ():
+        if isinstance(model, dict):
+            model |= override({}, ModelConfig.model_fields)
+            model["truncation"] = override(model.get("truncation"), TruncationConfig.model_fields)
+            if "video_model" in flags or "video_pruning" in flags:
+                model["video"] = override(model.get("video"), ("model", "pruning"), "video_")
+    fields["accounting"] = override(fields.get("accounting"), AccountingSettings.model_fields)
     if "no_wait" in flags:
         fields["wait_for_engines"] = False
     if "wait_s" in flags:
         fields["startup_wait_s"] = flags["wait_s"]
-    return dict(override(fields, "host", "port", "cors_origins", "log_format"))
-
-
-def _start_embedded(model_id: str | None, stack: ExitStack) -> Describe:
-    from sweetspot.engines import EMBEDDED_MODEL, launch
-
-    model_id = model_id or EMBEDDED_MODEL
-    click.echo(f"Starting the embedded engine with {model_id}; this takes a minute or so.", err=True)
-    engine = stack.enter_context(launch("transformers", model_id))
-
-    def described_in(config: "GatewayConfig") -> "GatewayConfig":
-        (model,) = config.models
-        settings = {
-            "upstreams": (model.upstreams[0].model_copy(update={"url": engine.url, "name": "embedded"}),),
-            "upstream_model": engine.model,
-            "tokenizer": model.tokenizer or model_id,
-            "prefix_cache": False,  # it reports no cache hits, so none can be charged for or planned on
-            "profile_matches": None if load_profile(model.profile).engine == "transformers" else False,
-        }
-        return config.model_copy(update={"models": (model.model_copy(update=settings),)})
-
-    return described_in
+    return dict(override(fields, GatewayConfig.model_fields))

@@ -1,4 +1,4 @@
-"""`sweetspot serve -- vllm serve MODEL`: start the engine with pacing, and describe it to the gateway."""
+"""Starting an engine, which is the embedded one or a vLLM with pacing, and describing it to the gateway."""
 
 import json
 import math
@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError
 
+import click
+
 import serving
 import sweetspot
 from serving.config import ANY_MODEL, GatewayConfig
@@ -25,17 +27,13 @@ from serving.launch.hardware import find_gpus, has_low_idle
 from serving.launch.profiles import choose_profile
 from serving.vllm_plugin.paces import FACTS_PATH_VARIABLE, LOW_IDLE_VARIABLE, PACE_VARIABLE, UNREAD_PACE_VARIABLE
 from sweetspot import InputError, load_profile
-from sweetspot.engines import RunningEngine, engine_command, free_port, start
+from sweetspot.engines import EMBEDDED_MODEL, RunningEngine, engine_command, free_port, launch, start
 from sweetspot.engines.request import Launch
 from sweetspot.engines.vllm import runnable
 from sweetspot.http import get
 from sweetspot.model.profile_file import save_profile
 
 _ENGINE_KEY, _FACTS_PATH = "SWEETSPOT_ENGINE_KEY", f"/{secrets.token_hex(16)}"
-
-
-class EngineStopped(RuntimeError):
-    """The launched engine ended while the gateway was serving."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +55,21 @@ class Launched:
         meter = {"meter": upstream.meter} if upstream.meter else {}
         settings["upstreams"] = tuple(upstream.model_copy(update=each | meter) for each in self.upstreams)
         return config.model_copy(update={"models": (model.model_copy(update=settings),)})
+
+
+@contextmanager
+def embedded(model_id: str | None, config: GatewayConfig) -> Iterator[Launched]:
+    """Start `transformers serve`, for trying things out."""
+    (model,), model_id = config.models, model_id or EMBEDDED_MODEL
+    click.echo(f"Starting the embedded engine with {model_id}; this takes a minute or so.", err=True)
+    with launch("transformers", model_id) as engine:
+        settings = {
+            "upstream_model": engine.model,
+            "tokenizer": model.tokenizer or model_id,
+            "prefix_cache": False,  # it reports no cache hits, so none can be charged for or planned on
+            "profile_matches": None if load_profile(model.profile).engine == "transformers" else False,
+        }
+        yield Launched([{"url": engine.url, "name": "embedded"}], settings, model.scheduling.max_batch)
 
 
 @contextmanager
@@ -148,4 +161,4 @@ def _watched(engine: RunningEngine) -> Iterator[None]:
     finally:
         serving_now.clear()
     if engine.process.poll() is not None:
-        raise EngineStopped(f"vLLM stopped while serving. It said: {engine.last_words()}")
+        raise click.ClickException(f"vLLM stopped while serving. It said: {engine.last_words()}")

@@ -80,7 +80,7 @@ def test_each_containers_command_gives_a_gateway_that_paces_and_asks_for_keys(mo
         monkeypatch.setenv(name, "sixteen-characters")
     words = [str(DEPLOY / path) if word == "/etc/sweetspot/gateway.yaml" else word for word in words[1:]]
     flags = {name: value for name, value in serve.command.make_context("serve", words).params.items() if value}
-    config, embedded = serve._configured(flags, line := serve._engine_line(flags))
+    config, embedded = serve._configured(flags, line := serve._engine_line(flags)), serve._wants_embedded(flags)
     assert (config.host, config.port, config.models[0].pace_ms, embedded) == ("0.0.0.0", 8080, 25, False)
     assert config.accounting.needs_keys or config.accounting.shared_keys
     assert line is not None or config.models[0].upstreams[0].resolve

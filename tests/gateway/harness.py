@@ -16,7 +16,8 @@ import openai
 import uvloop
 
 from serving.config_file import validate
-from serving.server import claim_port, serve
+from serving.gateway import Gateway
+from serving.server import Server, claim_port
 from tests.gateway.engine import MODEL, Engine
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -137,15 +138,13 @@ class Site:
             return validate(fields | (settings or {}), "test")
 
         def reload(*engines, **options):
-            self._gateways.loop.call_soon_threadsafe(reloads.put_nowait, lambda: configured(*engines, **options))
-            self._gateways.run(reloads.join())
+            self._gateways.run(server.gateway.reload(lambda: configured(*engines, **options)))
 
-        config, reloads = configured(*engines, settings=settings, **model), asyncio.Queue()
+        server = Server(Gateway(configured(*engines, settings=settings, **model)))
         listener = self._stack.enter_context(claim_port("127.0.0.1", 0))
-        caller, stop = Caller(listener.getsockname()[1]), asyncio.Event()
-        running = self._gateways.submit(serve(config, listener, stop, reloads))
+        caller, running = Caller(listener.getsockname()[1]), self._gateways.submit(server.serve_on(listener))
         caller.reload = reload
-        caller.begin_stop = lambda: self._gateways.loop.call_soon_threadsafe(stop.set)
+        caller.begin_stop = lambda: setattr(server, "should_exit", True)
         caller.stop = lambda: (caller.begin_stop(), running.result(60))
         until(lambda: running.done() or listening(caller.port), 120)
         if running.done():

@@ -28,7 +28,7 @@ class Count(NamedTuple):
 
 
 class PricedPart(dict[str, Any]):
-    """A part of a message's content, such as a video, whose tokens and further joules have been worked out."""
+    """A video or the like, with its tokens, its further joules and the time that the engine takes to read it."""
 
     def __init__(self, part: Json, tokens: int, joules: float, wait_s: float = 0.0) -> None:
         super().__init__(part)
@@ -116,7 +116,7 @@ class Counter:
         for message in rich:
             tokens += self._beside_content(message, template.names)
             if not template.shows_calls and "tool_calls" in message:
-                tokens += self._calls(message)
+                tokens += self._json(message.get("tool_calls"))
             if not template.shows_reasoning and ("reasoning" in message or "reasoning_content" in message):
                 tokens += self._reasoning(message)
         return Count(tokens, warnings)
@@ -129,7 +129,7 @@ class Counter:
             return tokens
         if latest or not self.drops_old_reasoning:
             tokens += self._reasoning(message)
-        return tokens + self._calls(message) + self._beside_content(message, ())
+        return tokens + self._json(message.get("tool_calls")) + self._beside_content(message, ())
 
     def _reasoning(self, message: Json) -> int:
         if self._never_shows_reasoning and message["role"] == "assistant":
@@ -183,9 +183,6 @@ class Counter:
         # turns are found in the cache.
         first, *rest = prompt.split(self._separator)
         return self.text(first) + sum([self.text(self._separator + piece) for piece in rest])
-
-    def _calls(self, message: Json) -> int:
-        return self._json(message.get("tool_calls"))
 
     def _json(self, value: Any) -> int:
         """A value as templates write it. Its count is remembered under an encoding that is much quicker to make."""
@@ -262,13 +259,9 @@ def media_parts(messages: list[Json]) -> list[Any]:
     return [part for part in parts if part_text(part) is None and _is_media(part)]
 
 
-def extra_joules(messages: list[Json]) -> float:
-    return sum([part.joules for part in media_parts(messages) if isinstance(part, PricedPart)])
-
-
-def media_wait_s(messages: list[Json]) -> float:
-    """How long the engine reads the media before its GPU can start."""
-    return sum([part.wait_s for part in media_parts(messages) if isinstance(part, PricedPart)])
+def priced_parts(messages: list[Json]) -> list[PricedPart]:
+    parts = (part for m in messages if type(m.get("content")) is list for part in m["content"])
+    return [part for part in parts if isinstance(part, PricedPart)]
 
 
 def _for_template(message: Json, template: ChatTemplate) -> Json:

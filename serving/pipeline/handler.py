@@ -82,7 +82,7 @@ class Handler:
 
     def __init__(self, pipeline: Pipeline, caller: Caller, request: Request, model: Model, plan: RequestPlan) -> None:
         self._pipeline, self._caller, self._request, self._model, self._plan = pipeline, caller, request, model, plan
-        self._dialect, self._key_id = request.dialect, request.key and request.key.id
+        self._dialect, self._key_id = request.dialect, request.key.id if request.key else None
         self._stores = self._dialect.stores(request.body)
         self._placement: Placement | None = None  # while the request has a place on `_replica`
         self._response: aiohttp.ClientResponse | None = None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from serving.api.dialects import Chat, Dialect, Json
 from serving.config import TruncationConfig
-from serving.counting.counter import Counter, extra_joules, media_wait_s, text_of
+from serving.counting.counter import Counter, priced_parts, text_of
 from serving.counting.sketch import Sketch
 from serving.errors import ApiError, Overflow
 from serving.limits import UNBOUNDED, Gate, RequestLimits
@@ -93,6 +93,15 @@ class Planner:
     completion_tokens: int | None = None
     """The engine's own cap on a completion that names none. A limit must not replace it with a higher one."""
 
+    @property
+    def concurrency(self) -> float:
+        """The load at which limits are priced."""
+        return self.settings.plan_concurrency or self.profile.full_load
+
+    def gate(self, plan: RequestPlan, limits: RequestLimits) -> Gate:
+        wanted = UNBOUNDED if plan.output_cap is None else plan.output_cap
+        return Gate(limits, plan.pricing, wanted, self.settings.answer_tokens)
+
     def plan(
         self, dialect: Dialect, body: Json, limits: RequestLimits, stored_tokens: int = 0, *, rough: bool = False
     ) -> RequestPlan:
@@ -102,16 +111,12 @@ class Planner:
         `rough`, a request that is sure to fit is not counted exactly.
         """
         prompt = dialect.prompts(body, stored_tokens)
-        concurrency = self.settings.plan_concurrency or self.profile.full_load
         sketch = Sketch(self.counter) if rough and not limits.in_joules else None
         counts = sketch.within(prompt, limits.max_input_tokens or math.inf) if sketch else self.counter.each(prompt)
-        extra = extra_joules(prompt.messages) if isinstance(prompt, Chat) else 0.0
-        waiting = (
-            media_wait_s(prompt.messages) * (self.profile.idle_watts or 0)
-            if isinstance(prompt, Chat) and extra
-            else 0.0
-        )
-        pricing = Pricing(self.profile.energy, concurrency, len(counts), dialect.choices(body), extra, waiting)
+        pricing = Pricing(self.profile.energy, self.concurrency, len(counts), dialect.choices(body))
+        if isinstance(prompt, Chat) and (priced := priced_parts(prompt.messages)):
+            waiting = sum(part.wait_s for part in priced) * (self.profile.idle_watts or 0)
+            pricing = pricing._replace(extra_joules=sum(part.joules for part in priced), waiting_joules=waiting)
         warnings = list(dict.fromkeys(code for count in counts for code in count.warnings))
         plan = RequestPlan(pricing, sum(count.tokens for count in counts), dialect.output_cap(body), warnings)
         plan.sketch = sketch if sketch and sketch.guessed else None
@@ -127,9 +132,7 @@ class Planner:
         uncountable = dialect.uncountable(body) if limits.any else None
         if not limits.in_joules and longest <= (limits.max_input_tokens or math.inf) and not uncountable:
             return plan
-
-        wanted = UNBOUNDED if plan.output_cap is None else plan.output_cap
-        gate = Gate(limits, pricing, wanted, self.settings.answer_tokens)
+        gate = self.gate(plan, limits)
 
         def limit() -> RequestPlan:
             if uncountable:
@@ -178,9 +181,8 @@ class Planner:
         if dropped or edit.contents:
             gate = keeping(gate, edit.applied(chat.messages))
             limited.pricing, answer = gate.pricing, gate.planned_tokens
-            saved = plan.pricing.joules(before, answer, plan.cached_tokens) - gate.pricing.joules(
-                tokens, answer, cached
-            )
+            whole_joules = plan.pricing.joules(before, answer, plan.cached_tokens)
+            saved = whole_joules - gate.pricing.joules(tokens, answer, cached)
             limited.truncation = Truncation(before, tokens, dropped, len(edit.contents), saved)
             limited.changes, limited.uncut = dialect.write(body, edit), plan
         if dropped and isinstance(strategy, Summarize):

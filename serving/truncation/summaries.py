@@ -141,8 +141,7 @@ class Summaries:
         passed = (*LIMIT_HEADERS, b"anthropic-version")
         headers = {header: value for header, value in asked.headers.items() if header in passed} | _AT_ONCE
         request = Request(dialect, asked.key, headers, orjson.dumps(body), dialect.path, summarizes=plan.conversation)
-        load = planner.settings.plan_concurrency or planner.profile.full_load
-        return request, Pricing(planner.profile.energy, load).of(usage._replace(concurrency=load))
+        return request, Pricing(planner.profile.energy, planner.concurrency).joules(*usage.each(1, 1))
 
     def _latest(self, owner: Hashable, strategy: Summarize) -> Summary | None:
         """The known summary that reaches furthest into what the cut drops."""

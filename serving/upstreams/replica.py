@@ -228,10 +228,8 @@ class Replica:
         elif status == 200:
             self._refusing.end()
         with suppress(ValueError, KeyError, TypeError):
-            before, self.served = (
-                self.served,
-                [each for each in orjson.loads(body)["data"] if isinstance(each["id"], str)],
-            )
+            before = self.served
+            self.served = [each for each in orjson.loads(body)["data"] if isinstance(each["id"], str)]
             self.kind = kind_of(self.served[0] if self.served else {})
             if [each["id"] for each in before] != [each["id"] for each in self.served]:
                 self._changed()

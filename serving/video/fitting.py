@@ -1,16 +1,15 @@
 """Turning a request's limits into its videos' token budget. No I/O."""
 
 from bisect import bisect_left
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from serving.api.dialects import CHAT, Json
-from serving.counting.counter import PricedPart, media_parts
+from serving.counting.counter import PricedPart, priced_parts
 from serving.errors import ApiError
-from serving.limits import UNBOUNDED, Gate, RequestLimits
+from serving.limits import UNBOUNDED, RequestLimits
 from serving.truncation.planner import Planner, RequestPlan
 from serving.video.costs import Clip, Costs, VideoCut
+from serving.video.parts import with_parts
 
 
 class VideoPart(PricedPart):
@@ -24,16 +23,7 @@ class VideoPart(PricedPart):
 
 
 def videos_in(messages: list[Json]) -> list[VideoPart]:
-    return [part for part in media_parts(messages) if isinstance(part, VideoPart)]
-
-
-def with_parts(messages: list[Json], parts: Callable[[VideoPart], list[Any]]) -> list[Json]:
-    """The messages, with other parts in the place of each video."""
-
-    def content(old: list[Any]) -> list[Any]:
-        return [new for part in old for new in (parts(part) if isinstance(part, VideoPart) else [part])]
-
-    return [{**m, "content": content(m["content"])} if videos_in([m]) else m for m in messages]
+    return [part for part in priced_parts(messages) if isinstance(part, VideoPart)]
 
 
 def captions(clip: Clip, cut: VideoCut, costs: Costs) -> list[str]:
@@ -103,19 +93,16 @@ class _Fitter:
 
     def cut(self, messages: list[Json], most: int, *, at_worst: bool = False) -> list[Json]:
         """Cuts the videos to one budget. The plugin takes one for them all, and `at_worst` each of them uses it up."""
-        costs = self._costs
-        shared = max((costs.cut(video.clip, most).tokens for video in videos_in(messages)), default=0)
-
-        def part(video: VideoPart) -> list[Any]:
-            clip = video.clip
+        costs, clips, parts = self._costs, [video.clip for video in videos_in(messages)], []
+        shared = max((costs.cut(clip, most).tokens for clip in clips), default=0)
+        for clip in clips:
             cut = costs.cut(clip, most)
             if at_worst and costs.plugin:
                 cut = cut._replace(tokens=min(shared, costs.ceiling(clip, cut.budget)))
             texts = sum(self._planner.counter.text(text) + 1 for text in captions(clip, cut, costs))
             tokens = cut.tokens + costs.markers(clip, cut) + texts
-            return [VideoPart(clip, cut, tokens, costs.joules(clip, cut), costs.wait_s(clip, cut))]
-
-        return with_parts(messages, part)
+            parts.append([VideoPart(clip, cut, tokens, costs.joules(clip, cut), costs.wait_s(clip, cut))])
+        return with_parts(messages, parts)
 
     def check_kv(self, messages: list[Json]) -> None:
         if self._max_kv_bytes is not None and (least := self._kv_bytes(messages)) > self._max_kv_bytes:
@@ -135,6 +122,4 @@ class _Fitter:
         if not self._limits.any:
             return True
         plan = self._planner.plan(CHAT, {**self._body, "messages": messages}, RequestLimits())
-        wanted = UNBOUNDED if plan.output_cap is None else plan.output_cap
-        gate = Gate(self._limits, plan.pricing, wanted, self._planner.settings.answer_tokens)
-        return gate.has_room(plan.input_tokens, plan.cached_tokens)
+        return self._planner.gate(plan, self._limits).has_room(plan.input_tokens, plan.cached_tokens)

@@ -1,7 +1,8 @@
 """Finding the videos in a request."""
 
 import re
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 from serving.api.dialects import Json
 from serving.errors import invalid
@@ -9,16 +10,6 @@ from serving.errors import invalid
 NO_VIDEO = "without video, which the gateway takes at /v1/chat/completions"
 _TYPES = ("video_url", "video", "input_video")
 _MARKS = re.compile(b"video"), re.compile(rb"\\u00")  # a pattern skips to its first byte faster than `in` does
-
-
-class Place(NamedTuple):
-    message: int
-    part: int
-    url: str
-
-    @property
-    def name(self) -> str:
-        return f"messages[{self.message}].content[{self.part}]"
 
 
 def may_hold_video(data: bytes) -> bool:
@@ -46,19 +37,27 @@ def hides_video(body: Any) -> bool:
     return False
 
 
-def find_videos(messages: list[Json]) -> list[Place]:
-    places = []
+def video_urls(messages: list[Json]) -> dict[str, str]:
+    """Each video's URL, by its place in the request."""
+    urls = {}
     for index, message in enumerate(messages):
-        content = message.get("content")
-        for number, part in enumerate(content if isinstance(content, list) else ()):
+        for number, part in enumerate(message["content"]) if has_video([message]) else ():
             if _is_video(part):
-                source = part.get("video_url")
-                url = source.get("url") if isinstance(source, dict) else source
-                if not isinstance(url, str):
-                    shape = '{"type": "video_url", "video_url": {"url": "data:video/mp4;base64,..."}}'
-                    raise invalid(Place(index, number, "").name, shape)
-                places.append(Place(index, number, url))
-    return places
+                place, source = f"messages[{index}].content[{number}]", part.get("video_url")
+                if not isinstance(url := source.get("url") if isinstance(source, dict) else source, str):
+                    raise invalid(place, '{"type": "video_url", "video_url": {"url": "data:video/mp4;base64,..."}}')
+                urls[place] = url
+    return urls
+
+
+def with_parts(messages: list[Json], parts: Iterable[list[Any]]) -> list[Json]:
+    """The messages, with the next list of `parts` in the place of each video."""
+    remaining = iter(parts)
+
+    def content(old: list[Any]) -> list[Any]:
+        return [new for part in old for new in (next(remaining) if _is_video(part) else [part])]
+
+    return [{**m, "content": content(m["content"])} if has_video([m]) else m for m in messages]
 
 
 def _is_video(part: Any) -> bool:

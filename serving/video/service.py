@@ -2,8 +2,7 @@
 
 import asyncio
 import importlib.util
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -17,8 +16,8 @@ from serving.limits import RequestLimits
 from serving.truncation.planner import Planner, RequestPlan
 from serving.video.costs import Clip, Costs
 from serving.video.decoders import Decoders
-from serving.video.fitting import VideoPart, captions, fit, videos_in, with_parts
-from serving.video.parts import Place, find_videos
+from serving.video.fitting import VideoPart, captions, fit, videos_in
+from serving.video.parts import video_urls, with_parts
 from serving.video.sources import bad_video, load_base64
 from sweetspot import InputError
 
@@ -54,34 +53,38 @@ class Videos:
     ) -> RequestPlan:
         """Plan a chat with videos. Its `changes` hold what the engine is sent for them. Raises `ApiError`."""
         CHAT.read(body)
-        places = find_videos(body["messages"])
-        self._admit(body, places)
-        messages = [dict(message) for message in body["messages"]]
+        urls = video_urls(body["messages"])
+        self._admit(body, len(urls))
         kv_limit = min(filter(None, (max_kv_bytes, self._settings.max_kv_bytes)), default=None)
         self._requests += 1
         try:
-            for place in places:
-                content = messages[place.message]["content"] = list(messages[place.message]["content"])
-                with _naming(place):
-                    content[place.part] = VideoPart(await self._decode(place.url))
+            videos = [[await self._read(url, place)] for place, url in urls.items()]
+            messages = with_parts(body["messages"], videos)
             plan = await asyncio.to_thread(fit, planner, self._costs, {**body, "messages": messages}, limits, kv_limit)
             await self._write(plan)
         finally:
             self._requests -= 1
         return plan
 
-    def _admit(self, body: Json, places: list[Place]) -> None:
+    def _admit(self, body: Json, videos: int) -> None:
         most = self._settings.max_videos
         if not self._can_decode:
             raise bad_video(f"This gateway cannot read video. {_NO_DECODER}", "video_unsupported")
-        if len(places) > most:
-            raise bad_video(f"The request has {len(places):,} videos; send at most {most}.", "too_many_videos")
+        if videos > most:
+            raise bad_video(f"The request has {videos:,} videos; send at most {most}.", "too_many_videos")
         for name in _ENGINE_FIELDS:
             if body.get(name):
                 message = f"'{name}' would change a video's cost unseen. Leave it out; headers set a video's budget."
                 raise ApiError(400, "invalid_value", message, param=name)
         if self._requests >= self._settings.workers + self._settings.max_waiting:
             raise busy("too_many_videos_waiting", "The gateway has too many videos to read. Try again.")
+
+    async def _read(self, url: str, place: str) -> VideoPart:
+        try:
+            return VideoPart(await self._decode(url))
+        except ApiError as error:
+            error.param = place
+            raise
 
     async def _decode(self, url: str) -> Clip:
         settings, costs = self._settings, self._costs
@@ -95,11 +98,12 @@ class Videos:
             "timeout_s": None,
         }
         is_native, side = bool(FAMILIES[costs.geometry.family].with_processor), costs.geometry.image_size
-        side = (
-            max(costs.geometry.input_size(*_LARGEST, settings.frames))
-            if is_native
-            else side * (3 if costs.as_images else 2)
-        )
+        if costs.sends_file:
+            side = _PLANNING_SIDE
+        elif is_native:
+            side = max(costs.geometry.input_size(*_LARGEST, settings.frames))
+        else:
+            side *= 3 if costs.as_images else 2
         job = {
             "do": "inspect",
             "video": video,
@@ -107,7 +111,7 @@ class Videos:
             "limits": limits,
             "sample": settings.sample,
             "span": costs.span if settings.sample == "change" else 1,
-            "side": _PLANNING_SIDE if costs.sends_file else side,
+            "side": side,
             "geometry": asdict(costs.geometry),
             "fit": is_native and not costs.as_images,
             "pictures": "none" if costs.sends_file else "all" if settings.keep == 1 else "fresh",
@@ -117,8 +121,7 @@ class Videos:
     async def _write(self, plan: RequestPlan) -> None:
         costs, messages = self._costs, plan.changes["messages"]
         videos = videos_in(messages)
-        parts = {id(video): await self._parts(video) for video in videos}
-        plan.changes["messages"] = with_parts(messages, lambda video: parts[id(video)])
+        plan.changes["messages"] = with_parts(messages, [await self._parts(video) for video in videos])
         if costs.plugin and videos:
             most = max(video.cut.tokens for video in videos)
             # Frames that the gateway chose are fewer than those that `keep` is a share of.
@@ -148,15 +151,6 @@ class Videos:
             file = (await self._decoders.run(job))["video"]
         part = {"type": "video_url", "video_url": {"url": f"data:video/mp4;base64,{file}"}}
         return [PricedPart(part, video.cut.tokens + costs.markers(clip, video.cut), 0.0), *texts]
-
-
-@contextmanager
-def _naming(place: Place) -> Iterator[None]:
-    try:
-        yield
-    except ApiError as error:
-        error.param = place.name
-        raise
 
 
 def _geometry(name: str | None, served: Json) -> salicache.Geometry | None:

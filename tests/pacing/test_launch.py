@@ -40,7 +40,7 @@ def test_a_mistyped_ledger_does_not_open_a_wrapped_engine_and_the_readmes_comman
     line, flags = CommandLine.wrapped(WRAP[1:]), {"pace_ms": 25, "ledger": str(tmp_path / "usage.db")}
     with pytest.raises(InputError, match="--allow-anonymous"):
         _configured(flags, line)
-    assert _configured(flags | {"allow_anonymous": True}, line)[0].host == "0.0.0.0"
+    assert _configured(flags | {"allow_anonymous": True}, line).host == "0.0.0.0"
     assert "--ledger usage.db --allow-anonymous -- vllm serve" in (MEASUREMENTS.parent / "README.md").read_text()
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from serving.api.prompts import Chat, Edit, Json
 from serving.config import TruncationConfig
-from serving.counting.counter import Count, Counter, extra_joules, media_parts, text_of
+from serving.counting.counter import Count, Counter, media_parts, priced_parts, text_of
 from serving.limits import Gate
 from serving.truncation.outline import INSTRUCTION_ROLES, Message
 from serving.truncation.selection import ChatSelection, KeptMessages, select
@@ -100,7 +100,8 @@ class Turns:
 
 def keeping(gate: Gate, messages: list[Json]) -> Gate:
     """The gate once only these messages are left, whose videos are the only ones still to be paid for."""
-    return replace(gate, pricing=gate.pricing._replace(extra_joules=extra_joules(messages)))
+    extra_joules = sum(part.joules for part in priced_parts(messages))
+    return replace(gate, pricing=gate.pricing._replace(extra_joules=extra_joules))
 
 
 def _outline(message: Json, tokens: int) -> Message:

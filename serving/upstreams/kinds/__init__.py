@@ -11,9 +11,8 @@ _BY_OWNER = {
     "tensorrt_llm": Trtllm("trtllm"),
     "llamacpp": EngineKind("llama-server"),
     "sglang": Sglang("sglang"),
-    "openai": EngineKind(
-        None, has_health=False
-    ),  # LiteLLM lists its models so, and its /health sends each one a request
+    # LiteLLM lists its models so, and its /health sends each one a request.
+    "openai": EngineKind(None, has_health=False),
 }
 
 

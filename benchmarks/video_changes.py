@@ -25,8 +25,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 import salicache
-from salicache.video import decoding
-from salicache.video.types import ReadOptions
+from salicache.video.decoding import VideoFile
+from salicache.video.types import TimeRange
 from tests.video import clips
 
 FRAMES, MODELS = 32, ("llava-onevision-7b", "smolvlm2-256m", "qwen3-vl-8b")
@@ -84,16 +84,15 @@ def planner_of(checkout):
 
 def plugin_frames(path, model):
     """What the plugin plans from: frames from the first to the last, which LLaVA's processor has scaled."""
+    file = VideoFile(path, salicache.Limits(), TimeRange(), use_nvdec=False)
+    numbers = np.linspace(0, len(file.shown_s) - 1, FRAMES)
+    chosen = sorted(set((numbers.round() if "qwen" in model else numbers).astype(int).tolist()))
 
-    def choose(index):
-        numbers = np.linspace(0, len(index.shown_s) - 1, FRAMES)
-        return sorted(set((numbers.round() if "qwen" in model else numbers).astype(int).tolist()))
-
-    def size(width, height, frames):  # as the plugin's decoder scales
-        wide, high = salicache.model_geometry(model).input_size(width, height, frames)
+    def size(width, height):  # as the plugin's decoder scales
+        wide, high = salicache.model_geometry(model).input_size(width, height, len(chosen))
         return (wide, high) if width * height >= 2 * wide * high else (width, height)
 
-    frames = decoding.read(path, ReadOptions(FRAMES, salicache.Limits(), size), choose).frames
+    frames = file.read(chosen, size).frames
     if "qwen" in model:
         return frames
     return np.stack([Image.fromarray(frame).resize((384, 384), Image.Resampling.BICUBIC) for frame in frames])

@@ -96,9 +96,9 @@ class VideoReader:
     def _reading(self, path: str) -> Iterator[tuple[dict[str, Any], list[warnings.WarningMessage]]]:
         """Gives `read_video`'s arguments and collects its warnings. A limit's error comes out naming its flag."""
         from salicache.video import Limits
-        from salicache.video.images import holds_images
+        from salicache.video.images import is_video_file
 
-        if self.fps is not None and not holds_images(path):
+        if self.fps is not None and is_video_file(path):
             raise InputError(f"--fps times a folder of images, and {path!r} has its own clock; use --frames instead.")
         defaults: dict[str, Any] = {"timeout_s": None} if self.sample == "change" or self.frames is None else {}
         reading = {

@@ -5,16 +5,16 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from salicache.errors import InputError, VideoError
-from salicache.video.change_sampling import LOOK_S, ChangeSampler
-from salicache.video.images import ImageSequence, holds_images
-from salicache.video.types import Frame, Limits, ReadOptions, TimeRange, Video, fit_within, resized, sample_indices
+from salicache.video.change_sampling import ChangeSampler
+from salicache.video.images import ImageSequence, is_video_file
+from salicache.video.types import Frame, Limits, TimeRange, Video, fit_within, sample_indices
 
 __all__ = ["Limits", "Video", "iter_frames", "read_video"]
 
@@ -56,28 +56,31 @@ def read_video(
     if decoder not in ("auto", "cpu"):
         raise InputError(f"decoder is {decoder!r}; give auto or cpu.")
     _check(fps, max_side)
+    limits, progress = limits or Limits(), progress or (lambda share: None)
     if device is not None:
         from salicache.tensors import usable_device
 
         device = usable_device(device)
-    request = ReadOptions(
-        int(frames),
-        limits or Limits(),
-        lambda width, height, _: fit_within(width, height, max_side),
-        sample,
-        TimeRange(0.0 if start_s is None else start_s, math.inf if end_s is None else end_s),
-        progress or (lambda share: None),
-        decoder == "auto",
-        device,
-    )
-    if isinstance(source, Path | str | os.PathLike | bytes) and not holds_images(source):
-        from salicache.video import decoding
+    span = TimeRange(0.0 if start_s is None else start_s, math.inf if end_s is None else end_s)
+    if is_video_file(source):
+        from salicache.video.decoding import VideoFile
 
-        video = decoding.read(source, request)
+        reader: VideoFile | ImageSequence = VideoFile(source, limits, span, decoder == "auto", device is not None)
     else:
-        video = _read_images(ImageSequence(source, request.limits), fps, request)
-    video = replace(video, scattered=sample == "change")
-    if sample == "even" and (gap_s := sparse_gap_s(video, frames, request.span.start_s)):
+        reader = ImageSequence(source, limits, span, fps)
+
+    if sample == "change" and frames < len(reader.shown_s):
+        changes = ChangeSampler()
+        for time_s, picture in reader.looks():
+            changes.look(time_s, picture)
+            progress((time_s - reader.shown_s[0]) / (reader.end_s - reader.shown_s[0]))
+        progress(1.0)
+        chosen, events = changes.choose(reader.shown_s, reader.end_s, int(frames))
+    else:
+        chosen, events = sample_indices(reader.shown_s, reader.end_s, int(frames)), ()
+    video = reader.read(chosen, partial(fit_within, max_side=max_side))
+    video = replace(video, scattered=sample == "change", events=tuple(at for at in events if at < len(video.frames)))
+    if sample == "even" and (gap_s := sparse_gap_s(video, frames, span.start_s)):
         message = f"The samples are {gap_s:,.1f} s apart, so a shorter event can be missed"
         warnings.warn(f'{message}; sample="change" (--sample change) looks for events.', SparseSamplesWarning, 2)
     if device is None:
@@ -93,29 +96,6 @@ def sparse_gap_s(video: Video, frames: int, start_s: float = 0.0) -> float:
     return gap_s if len(video.frames) == frames and gap_s > SPARSE_S else 0.0
 
 
-def _read_images(images: ImageSequence, fps: float, request: ReadOptions) -> Video:
-    end_s = min(len(images) / fps, request.span.end_s)
-    request.limits.check_duration(images.name, request.span.length_s(end_s))
-    times_s = request.span.within(images.name, np.arange(len(images)) / fps, len(images) / fps)
-    offset = round(times_s[0] * fps)
-    events: tuple[int, ...] = ()
-    if request.sample == "change" and request.frames < len(times_s):
-        changes = ChangeSampler()
-        for index in range(0, len(times_s), max(1, int(LOOK_S * fps))):
-            changes.look(times_s[index], images[offset + index])
-            request.progress(index / len(times_s))
-        request.progress(1.0)
-        indices, events = changes.choose(times_s, end_s, request.frames)
-    else:
-        indices = sample_indices(times_s, end_s, request.frames)
-    first = images[offset + indices[0]]
-    height, width = first.shape[:2]
-    size = request.size(width, height, len(indices))
-    request.limits.check_memory(images.name, len(indices), *size)
-    pixels = np.stack([resized(first, size), *(resized(images[offset + index], size) for index in indices[1:])])
-    return Video(pixels, tuple(times_s[indices].tolist()), width, height, end_s, events=events)
-
-
 def iter_frames(
     source: Source, fps: float = 1.0, *, limits: Limits | None = None, max_side: int | None = None
 ) -> Iterator[tuple[float, Frame]]:
@@ -125,18 +105,13 @@ def iter_frames(
     """
     limits = limits or Limits(max_bytes=None, max_duration_s=None, max_frames=None, timeout_s=None)
     _check(fps, max_side)
-    if isinstance(source, Path | str | os.PathLike | bytes) and not holds_images(source):
+    scaling = partial(fit_within, max_side=max_side)
+    if is_video_file(source):
         from salicache.video import decoding
 
-        yield from decoding.stream(source, fps, limits, max_side)
-        return
-    images = ImageSequence(source, limits)
-    limits.check_duration(images.name, len(images) / fps)
-    size = None
-    for index in range(len(images)):
-        image = images[index]
-        size = size or fit_within(image.shape[1], image.shape[0], max_side)
-        yield index / fps, resized(image, size)
+        yield from decoding.stream(source, fps, limits, scaling)
+    else:
+        yield from ImageSequence(source, limits, TimeRange(), fps).stream(scaling)
 
 
 def _check(fps: float, max_side: int | None) -> None:

@@ -3,27 +3,32 @@
 import os
 import re
 import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from salicache.errors import VideoError
-from salicache.video.types import Frame, Limits, on_white
+from salicache.video.change_sampling import LOOK_S
+from salicache.video.types import Frame, Limits, Scaling, TimeRange, Video, on_white, resized
 
 _SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 _FORMATS = ("BMP", "JPEG", "PNG", "TIFF", "WEBP")
 
 
-def holds_images(source: str | os.PathLike[str] | bytes) -> bool:
-    return not isinstance(source, bytes) and (os.path.isdir(source) or Path(source).suffix.lower() in _SUFFIXES)  # noqa: PTH112
+def is_video_file(source: Any) -> TypeGuard[str | os.PathLike[str] | bytes]:
+    """Whether a source is a video's path or bytes, and not images."""
+    if isinstance(source, str | os.PathLike):
+        return not (os.path.isdir(source) or Path(source).suffix.lower() in _SUFFIXES)  # noqa: PTH112
+    return isinstance(source, bytes)
 
 
 class ImageSequence:
-    """Images by index, each loaded only when it is asked for."""
+    """Images that are shown `fps` to a second, read as a `VideoFile` is. Each is loaded only when it is asked for."""
 
-    def __init__(self, source: Any, limits: Limits) -> None:
-        self._limits = limits
+    def __init__(self, source: Any, limits: Limits, span: TimeRange, fps: float) -> None:
+        self._limits, self._fps = limits, fps
         self._items: Any = source
         self.name = "The array of frames"
         if isinstance(source, str | os.PathLike):
@@ -40,12 +45,35 @@ class ImageSequence:
         if not len(self._items):
             raise VideoError(f"{self.name} holds no images; give at least one ({', '.join(sorted(_SUFFIXES))}).")
         limits.check_frames(self.name, len(self._items))
+        length_s = len(self._items) / fps
+        limits.check_duration(self.name, span.length_s(length_s))
+        self.shown_s = span.within(self.name, np.arange(len(self._items)) / fps, length_s)
+        self.end_s = min(length_s, span.end_s)
 
-    def __len__(self) -> int:
-        return len(self._items)
+    def looks(self) -> Iterator[tuple[float, Frame]]:
+        """A time and a picture every `LOOK_S`, for a scan."""
+        return ((time_s, self._at(time_s)) for time_s in self.shown_s[:: max(1, int(LOOK_S * self._fps))])
 
-    def __getitem__(self, index: int) -> Frame:
-        item = self._items[index]
+    def read(self, chosen: Sequence[int], scaling: Scaling) -> Video:
+        """The images at these indices of `shown_s`, all as large as the first."""
+        times_s = self.shown_s[chosen].tolist()
+        first = self._at(times_s[0])
+        height, width = first.shape[:2]
+        size = scaling(width, height)
+        self._limits.check_memory(self.name, len(chosen), *size)
+        pixels = np.stack([resized(first, size), *(resized(self._at(time_s), size) for time_s in times_s[1:])])
+        return Video(pixels, tuple(times_s), width, height, self.end_s)
+
+    def stream(self, scaling: Scaling) -> Iterator[tuple[float, Frame]]:
+        """Every image with its time, all as large as the first."""
+        size = None
+        for time_s in self.shown_s.tolist():
+            image = self._at(time_s)
+            size = size or scaling(image.shape[1], image.shape[0])
+            yield time_s, resized(image, size)
+
+    def _at(self, time_s: float) -> Frame:
+        item = self._items[round(time_s * self._fps)]
         frame = as_rgb(self._load(item) if isinstance(item, Path) else item)
         self._limits.check_pixels(self.name, frame.shape[1], frame.shape[0])
         return frame
@@ -59,7 +87,7 @@ class ImageSequence:
                 Image.open(path, formats=_FORMATS) as image,
             ):
                 self._limits.check_pixels(repr(str(path)), *image.size)
-                if len(self) == 1 and image.format != "MPO" and getattr(image, "is_animated", False):
+                if len(self._items) == 1 and image.format != "MPO" and getattr(image, "is_animated", False):
                     raise VideoError(f"{str(path)!r} holds several pictures; convert it to MP4, GIF or a folder.")
                 upright = ImageOps.exif_transpose(image)
                 return np.asarray(upright) if upright.mode.startswith("I;16") else as_rgb(upright)

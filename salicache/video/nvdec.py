@@ -21,7 +21,7 @@ from salicache.errors import InputError
 from salicache.signals.arrays import table
 from salicache.video.container import OpenVideo, PacketIndex
 from salicache.video.rgb import RgbConverter, turns
-from salicache.video.types import ReadOptions, Video
+from salicache.video.types import Scaling, Video
 
 if TYPE_CHECKING:
     import torch
@@ -63,37 +63,36 @@ def suits(index: PacketIndex) -> bool:
     return index.timed and index.codec in _CODECS and library() is not None
 
 
-def collect(
-    file: OpenVideo, index: PacketIndex, targets: NDArray[np.float64], request: ReadOptions, needed: NDArray[np.bool_]
-) -> Video | None:
-    """The frames at `targets`, from the packets that are `needed`; None if the CPU has to do it."""
+@contextmanager
+def or_cpu(name: str) -> Iterator[None]:
+    """Logs why NVDEC did not decode a video, and lets the caller go on to the CPU."""
     try:
-        return _collect(file, index, targets, request, needed)
+        yield
     except InputError:
         raise
     except _UnsuitedError as reason:
-        _log.info("%s is left to the CPU: %s.", file.name, reason)
+        _log.info("%s is left to the CPU: %s.", name, reason)
     except Exception as error:  # the library's own exceptions have no common base
-        _log.warning("NVDEC failed on %s, so the CPU decodes it: %s", file.name, error)
-    return None
+        _log.warning("NVDEC failed on %s, so the CPU decodes it: %s", name, error)
 
 
-def _collect(
-    file: OpenVideo, index: PacketIndex, targets: NDArray[np.float64], request: ReadOptions, needed: NDArray[np.bool_]
+def collect(
+    file: OpenVideo, index: PacketIndex, targets: NDArray[Any], needed: NDArray[Any], scaling: Scaling, on_gpu: bool
 ) -> Video:
+    """The frames at the times `targets`, from the packets that are `needed`. They stay a tensor if `on_gpu`."""
     import torch
     from torch.utils.dlpack import from_dlpack
 
     packets = _annex_b(file, index, needed)
     first = next(packets)
-    picture = RgbConverter(file, first, lambda width, height: request.size(width, height, len(targets)))
+    picture = RgbConverter(file, first, scaling)
     file.limits.check_memory(file.name, len(targets), *picture.size)
     if first.format.name not in ("yuv420p", "yuvj420p") or first.interlaced_frame or picture.is_mirrored:
         raise _UnsuitedError("it is not progressive 8-bit 4:2:0, or it is mirrored")
     if min(first.width, first.height) < _SHORTEST_SIDE or first.width * first.height > _MOST_PIXELS:
         raise _UnsuitedError("its frames are too small or too large")
     shape = (len(targets), *picture.size[::-1], 3)
-    stays = request.device is not None or np.prod(shape) <= _MOST_OUTPUT_BYTES
+    stays = on_gpu or np.prod(shape) <= _MOST_OUTPUT_BYTES
     kind = index.codec, first.width, first.height, file.stream.codec_context.extradata
     with _session(kind, index.codec) as (decoder, device):
         pixels = torch.empty(shape, dtype=torch.uint8, device=device if stays else "cpu")
@@ -104,9 +103,9 @@ def _collect(
             surfaces[slot] = from_dlpack(frame)  # the decoder writes over it next
             if slot == at_once - 1 or number == len(targets) - 1:
                 pixels[number - slot : number + 1] = _rgb(surfaces[: slot + 1], first, picture.size)
-        frames = pixels.cpu().numpy() if request.device is None else pixels
+        frames = pixels if on_gpu else pixels.cpu().numpy()
     stamps = tuple(round(max(time_s, 0.0), 6) for time_s in targets.tolist())
-    return Video(frames, stamps, picture.width, picture.height, round(index.end_s, 6), "nvdec")
+    return Video(frames, stamps, picture.width, picture.height, round(index.end_s, 6), "nvdec", int(needed.sum()))
 
 
 def _annex_b(file: OpenVideo, index: PacketIndex, needed: NDArray[np.bool_]) -> Iterator[Any]:

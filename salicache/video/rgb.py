@@ -1,24 +1,23 @@
 """How a decoded frame becomes what a player shows: its size, its turn and its colours."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from salicache.video.container import OpenVideo
-from salicache.video.types import Frame, on_white, resized
+from salicache.video.types import Frame, Scaling, on_white, resized
 
 
 class RgbConverter:
     """Makes frames like the first upright RGB, and scales them in the same pass."""
 
-    def __init__(self, file: OpenVideo, first: Any, size: Callable[[int, int], tuple[int, int]]) -> None:
+    def __init__(self, file: OpenVideo, first: Any, scaling: Scaling) -> None:
         width = max(1, round(first.width * (file.stream.sample_aspect_ratio or 1)))
         file.limits.check_pixels(file.name, width, first.height)
         shown: tuple[int, int] = (first.height, width) if turns(first) % 2 else (width, first.height)
         self.width, self.height = shown
-        self.size = size(self.width, self.height)
+        self.size = scaling(self.width, self.height)
         self.is_mirrored, self._reformatter = _is_mirrored(first), VideoReformatter()
 
     def rgb(self, frame: Any) -> Frame:

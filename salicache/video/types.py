@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from salicache.errors import LimitError, VideoError
 
 Frame = NDArray[np.uint8]
+Scaling = Callable[[int, int], tuple[int, int]]  # from the width and height that a player shows, to those wanted
 _CLOCK_HZ = 1000
 
 
@@ -101,20 +102,6 @@ class TimeRange:
         if not len(inside) or (self.start_s and self.start_s >= video_end_s):
             raise VideoError(f"{name} has no frame in that range; it ends at {video_end_s:,.1f} s.")
         return inside
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    """The arguments of `read_video`, checked."""
-
-    frames: int
-    limits: Limits
-    size: Callable[[int, int, int], tuple[int, int]]  # to scale to, from the width, the height and the frames taken
-    sample: str = "even"
-    span: TimeRange = TimeRange()
-    progress: Callable[[float], None] = lambda share: None
-    nvdec: bool = False  # whether it may be used
-    device: Any = None
 
 
 def sample_indices(times_s: NDArray[np.floating], end_s: float, count: int) -> list[int]:

@@ -1,6 +1,7 @@
 """Video back ends for vLLM that take the frames it would take, with salicache's decoder, limits and refusals."""
 
 import inspect
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -24,9 +25,8 @@ class VideoBackend:
 
     @classmethod
     def load_bytes(cls, data: bytes, num_frames: int = -1, **options: Any) -> tuple[Any, dict[str, Any]]:
-        from salicache.video import decoding
-        from salicache.video.container import PacketIndex
-        from salicache.video.types import Limits, ReadOptions, on_clock
+        from salicache.video.decoding import VideoFile
+        from salicache.video.types import Limits, TimeRange, on_clock
 
         family = FAMILIES[cls.geometry.family].vllm if cls.geometry else None
         sampler = stock.VIDEO_LOADER_REGISTRY.load(family.sampler if family else "opencv")
@@ -34,31 +34,23 @@ class VideoBackend:
             return sampler.load_bytes(data, num_frames=num_frames, **options)  # type: ignore[no-any-return]
         defaults = inspect.signature(sampler.load_bytes).parameters
         fps, longest_s = (options.pop(name, defaults[name].default) for name in ("fps", "max_duration"))
-        source, numbers = None, []
-        noted_s: tuple[float, ...] = ()
-
-        def choose(index: PacketIndex) -> list[int]:
-            nonlocal source, numbers, noted_s
-            noted_s = index.noted_s
-            source = stock.VideoSourceMetadata(len(index.shown_s), index.fps, len(index.shown_s) / index.fps)
-            target = stock.VideoTargetMetadata(num_frames, fps, longest_s)
-            try:
-                numbers = sampler.compute_frames_index_to_sample(source, target, **options)
-            except (ArithmeticError, TypeError) as error:
-                raise InputError(f"No frames can be sampled from the video with these options ({error}).") from None
-            if not numbers:
-                raise InputError("No frames can be sampled from the video with these options.")
-            return sorted(set(numbers))
-
-        limits = Limits(
-            max_duration_s=None, max_pixels=min(filter(None, (Limits.max_pixels, envs.VLLM_MAX_IMAGE_PIXELS)))
-        )
-        video = decoding.read(bytes(data), ReadOptions(num_frames, limits, cls._size, nvdec=cls.nvdec), choose)
+        max_pixels = min(filter(None, (Limits.max_pixels, envs.VLLM_MAX_IMAGE_PIXELS)))
+        file = VideoFile(bytes(data), Limits(max_duration_s=None, max_pixels=max_pixels), TimeRange(), cls.nvdec)
+        source = stock.VideoSourceMetadata(len(file.shown_s), file.index.fps, len(file.shown_s) / file.index.fps)
+        target = stock.VideoTargetMetadata(num_frames, fps, longest_s)
+        try:
+            numbers = sampler.compute_frames_index_to_sample(source, target, **options)
+        except (ArithmeticError, TypeError) as error:
+            raise InputError(f"No frames can be sampled from the video with these options ({error}).") from None
+        if not numbers:
+            raise InputError("No frames can be sampled from the video with these options.")
+        chosen = sorted(set(numbers))
+        video = file.read(chosen, partial(cls._size, frames=len(chosen)))
         _log.info_once("A video was decoded by %s.", video.decoder)
-        places = np.minimum(np.unique(numbers, return_inverse=True)[1], len(video.frames) - 1)
+        places = np.minimum(np.searchsorted(chosen, numbers), len(video.frames) - 1)
         frames = video.frames if len(places) == len(video.frames) else video.frames[places]
         metadata = sampler.create_hf_metadata(source=source, valid_frame_indices=numbers, video_backend=CPU_BACKEND)
-        if noted_s:
+        if noted_s := file.index.noted_s:
             metadata |= on_clock([noted_s[number] for number in numbers]) | {"do_sample_frames": False}
         return frames, metadata
 

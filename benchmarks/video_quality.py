@@ -17,9 +17,8 @@ import transformers
 
 import salicache
 from salicache.cli.common import DEFAULT_MODEL
-from salicache.evaluation.agreement import AgreementEval
+from salicache.evaluation.agreement import AgreementEval, score_method
 from salicache.evaluation.methods import methods
-from salicache.evaluation.scores import score_clip, score_method
 from salicache.loading import load_model
 from salicache.sampling import LONGEST_SIDE
 
@@ -54,10 +53,10 @@ def main():
     for path in arguments.clips:
         video, tables = (tower_tables if arguments.partial_tower else pruning_tables)(path)
         comparison = AgreementEval(model, processor, video, QUESTION, NEW_TOKENS)
-        reference = comparison.reference()
         for table, compared in tables.items():
-            for trial in comparison.trials(reference, compared, answers=table == "presets"):
-                scores[table, trial.method].append((score_clip(trial, reference), score_clip(reference, reference)))
+            comparison.writes_answers = table == "presets"
+            for method, trial in comparison.run(compared).items():
+                scores[table, method].append((trial, comparison.unpruned))
         results["clips"].append(path.name)
         for (table, method), pairs in scores.items():
             clips, references = zip(*pairs, strict=True)

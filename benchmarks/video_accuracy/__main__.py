@@ -93,8 +93,7 @@ def main():
         for name, prepare in methods_of(model, processor, frames):
             if name not in done and name in (arguments.methods or [name]):
                 video, options = prepare()
-                replies, tokens = evaluation_of(video).run({name: options})[name]
-                done[name] = {"replies": replies, "frames": len(video.frames), "visual_tokens": tokens}
+                done[name] = evaluation_of(video).run({name: options})[name] | {"frames": len(video.frames)}
                 arguments.output.write_text(json.dumps(results) + "\n")
         asked.append((questions, done))
     names = [name for name in asked[0][1] if all(name in done for _, done in asked)]

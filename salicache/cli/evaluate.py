@@ -115,16 +115,15 @@ def _accuracy(
     from salicache.evaluation.accuracy import AccuracyEval
 
     compared = {"unpruned": Options(keep=1.0), **compared}
-    asked: list[Question] = []
-    replies: dict[str, list[str]] = {name: [] for name in compared}
-    tokens: dict[str, list[int]] = {name: [] for name in compared}
+    asked, trials = [], []
     for path, video in videos:
         own = [each for each in questions if each.video == path]
-        for name, (given, count) in AccuracyEval(model, processor, video, own, max_new_tokens).run(compared).items():
-            replies[name] += given
-            tokens[name].append(count)
+        trials.append(AccuracyEval(model, processor, video, own, max_new_tokens).run(compared))
         asked += own
-    scores = {name: each | {"visual_tokens": fmean(tokens[name])} for name, each in score(asked, replies).items()}
+    replies = {name: [reply for each in trials for reply in each[name]["replies"]] for name in compared}
+    scores = score(asked, replies)
+    for name in compared:
+        scores[name]["visual_tokens"] = fmean(each[name]["visual_tokens"] for each in trials)
     rows = [asdict(each) | {"replies": {name: replies[name][at] for name in compared}} for at, each in enumerate(asked)]
     return {"methods": scores, "questions": rows}
 
@@ -132,15 +131,12 @@ def _accuracy(
 def _agreement(
     model: Any, processor: Any, videos: _Videos, compared: _Methods, question: str, max_new_tokens: int
 ) -> dict[str, Any]:
-    from salicache.evaluation.agreement import AgreementEval
-    from salicache.evaluation.scores import score_clip, score_method
+    from salicache.evaluation.agreement import AgreementEval, score_method
 
     clips: list[dict[str, Any]] = []
     for path, video in videos:
-        comparison = AgreementEval(model, processor, video, question, max_new_tokens)
-        reference = comparison.reference()
-        trials = [reference, *comparison.trials(reference, compared)]
-        clips.append({"video": path, "methods": {trial.method: score_clip(trial, reference) for trial in trials}})
+        evaluation = AgreementEval(model, processor, video, question, max_new_tokens)
+        clips.append({"video": path, "methods": {"unpruned": evaluation.unpruned, **evaluation.run(compared)}})
     references = [clip["methods"]["unpruned"] for clip in clips]
     scores = {name: score_method([clip["methods"][name] for clip in clips], references) for name in compared}
     return {"question": question, "methods": scores, "unpruned": score_method(references, references), "clips": clips}

@@ -1,17 +1,23 @@
-"""The methods that are compared, and how they share one run of the vision tower."""
+"""The methods that are compared, and running each on one video with one run of the vision tower."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from salicache.families import adapter_for
 from salicache.families.adapter import Adapter, PromptVideo
+from salicache.hook import attached
+from salicache.loading import at_most_16_bits
 from salicache.options import Options
 from salicache.planning import Plan
 from salicache.prompt import Pruner
 from salicache.selection import Selection, select_tokens
 
+Trial = dict[str, Any]  # the figures of one method on one video
 BASELINES = ("random", "frames", "evs", "vidcom2")
 RENUMBERED = "no-positions"  # the kept tokens are numbered consecutively, as in vLLM or in a context that they fill
 
@@ -40,7 +46,36 @@ def _without(options: Options, *signals: str) -> Options:
     return replace(options, signals=tuple(each for each in options.signals if each[0] not in signals))
 
 
-class CachingPruner(Pruner):
+class Evaluation(ABC):
+    """One video, for which every method runs through the same hook as `pruning`."""
+
+    def __init__(self, model: Any, processor: Any, max_new_tokens: int) -> None:
+        self._model, self._processor, self._adapter = model, processor, adapter_for(model)
+        self._max_new_tokens = max_new_tokens
+        self._features: dict[int, Tensor] = {}  # the vision tower's output by frame
+
+    @torch.no_grad()
+    def run(self, chosen: Mapping[str, Options | None]) -> dict[str, Trial]:
+        """Each method's trial. The count of `salicache` is a ceiling for the methods after it, presets aside."""
+        trials: dict[str, Trial] = {}
+        for name, options in chosen.items():
+            ceiling = None if name.startswith("preset:") else trials.get("salicache", {}).get("visual_tokens")
+            stored = at_most_16_bits(options or Options(), self._model)
+            pruner = _CachingPruner(self._adapter, stored, self._features, ceiling)
+            with attached(pruner, 1 if name == RENUMBERED else None) as session:
+                trials[name] = self._trial(blind=options is None)
+            trials[name]["visual_tokens"] = session.report.tokens_after if session.report else 0
+        return trials
+
+    @abstractmethod
+    def _trial(self, blind: bool) -> Trial:
+        """Asks the model, which is being pruned, with the video or without."""
+
+    def _text(self, tokens: list[int]) -> str:
+        return str(self._processor.decode(tokens, skip_special_tokens=True)).strip()
+
+
+class _CachingPruner(Pruner):
     """Encodes each frame once for all methods, and can hold a method to another's count."""
 
     def __init__(self, adapter: Adapter, options: Options, frames: dict[int, Tensor], tokens: int | None) -> None:

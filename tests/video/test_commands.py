@@ -229,12 +229,13 @@ def test_a_partial_tower_for_qwen_is_refused_before_the_weights_are_read(run, cl
     assert (status, "partial_tower works with" in error, "Loading" in error) == (2, True, False)
 
 
-def test_evals_answers_are_those_of_generate(run, clip, saved):
-    model, processor = models.build("llava_next_video")
-    options = ["--model", saved["llava_next_video"], "--dtype", "float32", "--max-new-tokens", 8, "--json"]
-    answers = run("eval", clip, *options)[1]["clips"][0]["methods"]
-    inputs = salicache.prepare_inputs(model, processor, salicache.read_video(clip, 8), "Describe this video.")
-    for name, keep in (("unpruned", 1), ("salicache", 0.25)):
+@pytest.mark.parametrize("family", ["llava_next_video", "qwen3_vl"])
+def test_evals_answers_are_those_of_generate(run, clip, saved, family):
+    model, processor = models.build(family)
+    options = ["--model", saved[family], "--dtype", "float32", "--max-new-tokens", 8, "--json"]
+    answers, video = run("eval", clip, *options)[1]["clips"][0]["methods"], salicache.read_video(clip, 8)
+    for name, shown, keep in (("unpruned", video, 1), ("salicache", video, 0.25), ("blind", None, 1)):
+        inputs = salicache.prepare_inputs(model, processor, shown, "Describe this video.")
         with salicache.pruning(model, keep), torch.no_grad():
             tokens = model.generate(**inputs, max_new_tokens=8, suppress_tokens=[])[0, inputs["input_ids"].shape[1] :]
         assert answers[name]["answer"] == processor.decode(tokens, skip_special_tokens=True).strip()

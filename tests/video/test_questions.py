@@ -30,10 +30,11 @@ def test_a_choice_may_begin_with_another(second, reply):
     one, then = processor.tokenizer.convert_tokens_to_ids(["1", second])
 
     def forced(module, args, output):
-        output.logits = 20.0 * torch.eye(output.logits.shape[-1])[torch.where(args[0] == one, then, one)] if args else 0
+        if args:
+            output.logits = 20.0 * torch.eye(output.logits.shape[-1])[torch.where(args[0] == one, then, one)]
         return output
 
     question = Question("a.mp4", "what", "12", ("12", "1", "5"))
     exam = AccuracyEval(model, processor, salicache.read_video(clips.busy(4)), [question])
     with model.register_forward_hook(forced):
-        assert exam.run({"unpruned": salicache.Options(keep=1.0)})["unpruned"][0] == [reply]
+        assert exam.run({"unpruned": salicache.Options(keep=1.0)})["unpruned"]["replies"] == [reply]

@@ -8,7 +8,6 @@ import salicache
 from salicache.cli.common import DEFAULT_MODEL
 from salicache.evaluation.agreement import AgreementEval
 from salicache.evaluation.methods import methods
-from salicache.evaluation.scores import score_clip
 from salicache.loading import load_model
 
 pytestmark = pytest.mark.slow
@@ -40,11 +39,10 @@ def test_a_brief_event_survives_the_compact_preset(loaded):
 
 def test_pruned_and_packed_stay_far_closer_than_no_video(loaded):
     comparison = AgreementEval(*loaded, salicache.read_video(ball_at(1, 2)), "Describe this video.", 12)
-    reference, every = comparison.reference(), methods(salicache.Options(), presets=salicache.PRESETS)
+    comparison.writes_answers = False
+    every = methods(salicache.Options(), presets=salicache.PRESETS)
     chosen = {name: every[name] for name in ("salicache", "preset:near-lossless", "blind")}
-    pruned, lossless, blind = (
-        score_clip(trial, reference)["mean_kl"] for trial in comparison.trials(reference, chosen, answers=False)
-    )
+    pruned, lossless, blind = (trial["mean_kl"] for trial in comparison.run(chosen).values())
     assert lossless < 0.002 < pruned < blind / 2
 
 

@@ -235,7 +235,7 @@ class Session:
         if fixed and not clips and not seen:
             warnings.warn("salicache found no video in this prompt; still images are not pruned.", stacklevel=2)
         axes = self._adapter.positions(chat, start, attended, media) if self._adapter.has_position_axes else None
-        return Prompts(new, attended, clips, fixed, start), axes
+        return Prompts(new, attended, clips, fixed), axes
 
     def _positions(
         self, kwargs: dict[str, Any], ids: Tensor, seen: int, layout: CacheLayout, axes: Tensor | None = None

@@ -48,13 +48,12 @@ class Pruner:
 
 @dataclass(frozen=True, eq=False)
 class Prompts:
-    """The new columns of a batch. Clips and fixed embeddings count columns from `start` before these."""
+    """The new columns of a batch."""
 
     ids: Ids  # (batch, length)
     attended: NDArray[np.bool_]
     clips: Sequence[PromptVideo]
     fixed: Sequence[FixedEmbeddings]
-    start: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,12 +76,11 @@ def shorten(pruner: Pruner, prompts: Prompts, embeddings: Tensor, sizer: CacheSi
     text = prompts.attended.copy()
     forgotten, plans = np.zeros_like(text), [pruner.plan(clip) for clip in prompts.clips]
     for clip, plan in zip(prompts.clips, plans, strict=True):
-        at = clip.columns - prompts.start
-        labelled = plan.labelled_frames(options) if sizer.geometry.markers_per_frame else range(len(at))
-        text[clip.row, at] = False
-        text[clip.row] &= ~skipped_markers(text.shape[1], at, labelled)
+        labelled = plan.labelled_frames(options) if sizer.geometry.markers_per_frame else range(len(clip.columns))
+        text[clip.row, clip.columns] = False
+        text[clip.row] &= ~skipped_markers(text.shape[1], clip.columns, labelled)
         if options.bits and options.drop_repeated_markers:
-            forgotten[clip.row] |= repeated_markers(prompts.ids[clip.row], at, labelled) & text[clip.row]
+            forgotten[clip.row] |= repeated_markers(prompts.ids[clip.row], clip.columns, labelled) & text[clip.row]
     rows = _fit_plans(plans, prompts.clips, (text & ~forgotten).sum(1), sizer)
 
     # From here on nothing waits for the device, so the language model is queued while the tower still runs.
@@ -91,14 +89,13 @@ def shorten(pruner: Pruner, prompts: Prompts, embeddings: Tensor, sizer: CacheSi
     priorities = upload(priority, device)
     by_prompt = embeddings.unflatten(0, (-1, copies))
     for fixed in prompts.fixed:
-        row, column = upload([fixed.rows, fixed.columns - prompts.start], device)
-        by_prompt[row, :, column] = fixed.features.to(embeddings)[:, None]
+        by_prompt[fixed.row, :, upload(fixed.columns, device)] = fixed.features.to(embeddings)
     kept = [[upload(np.flatnonzero(row), device)] for row in text]
     chosen = []
     for clip, plan in zip(prompts.clips, plans, strict=True):
         selection = pruner.select(clip, plan)
         chosen.append(selection.indices)
-        places = upload(clip.columns.ravel() - prompts.start, device)[selection.indices.to(device)]
+        places = upload(clip.columns.ravel(), device)[selection.indices.to(device)]
         by_prompt[clip.row, :, places] = selection.features.to(embeddings)
         kept[clip.row].append(places)
         if options.bits:
@@ -112,7 +109,7 @@ def shorten(pruner: Pruner, prompts: Prompts, embeddings: Tensor, sizer: CacheSi
     mask = columns >= 0 if min(lengths) < max(lengths) else None
     short = embeddings.gather(1, columns.clamp(min=0)[..., None].expand(-1, -1, embeddings.shape[-1]))
 
-    ends = [int(text[clip.row, clip.columns[-1, -1] - prompts.start :].sum()) for clip in prompts.clips]
+    ends = [int(text[clip.row, clip.columns[-1, -1] :].sum()) for clip in prompts.clips]
     if not (options.bits and plans):
         return PrunedPrompts(short, columns, mask, (), mask, min(ends, default=max(lengths)), plans, chosen)
     priorities = priorities.gather(1, columns.clamp(min=0)).masked_fill(columns < 0, _FORGOTTEN)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,14 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Ids = NDArray[np.int64]
+
+
+class Picture(NamedTuple):
+    """Where the tokens of one image or video are in a batch of prompts."""
+
+    number: int  # among the pictures of its kind that the processor gave
+    row: int
+    columns: Ids  # counted from the first that is not cached
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +44,7 @@ class PromptVideo:
 class FixedEmbeddings:
     """Embeddings that are never pruned: still images and separators."""
 
-    rows: Ids
+    row: int
     columns: Ids
     features: Tensor  # (tokens, hidden)
 
@@ -44,22 +53,15 @@ class Adapter(ABC):
     """Reads a stock processor's output through the stock model's own feature methods."""
 
     media_keys: tuple[str, ...]  # the processor's outputs that carry pictures
-    option_keys: tuple[str, ...] = ("vision_feature_layer", "vision_feature_select_strategy")
+    option_keys = ("vision_feature_layer", "vision_feature_select_strategy")
     frames_are_images = False
     has_position_axes = False  # M-RoPE: time, row and column
 
     def __init__(self, model: Any, geometry: Geometry) -> None:
         self.model = model
         self.base = model.model
+        self.language_model, self.tower = self.base.get_decoder(), self.base.get_encoder("image")
         self.geometry = geometry
-
-    @property
-    def language_model(self) -> Any:
-        return self.base.language_model
-
-    @property
-    def tower(self) -> Any:
-        return self.base.vision_tower
 
     @property
     def visual_token_ids(self) -> list[int]:
@@ -100,21 +102,11 @@ class Adapter(ABC):
         if options.partial_tower and cls.encode_changes is Adapter.encode_changes:
             raise InputError("partial_tower works with LLaVA-OneVision and SmolVLM2 only; leave it off for this model.")
 
-    def _options(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        return {key: inputs[key] for key in self.option_keys if inputs.get(key) is not None}
+    def _options(self, inputs: Mapping[str, Any], *more: str) -> dict[str, Any]:
+        return {key: inputs[key] for key in (*self.option_keys, *more) if inputs.get(key) is not None}
 
     def _to_tower(self, pixels: Tensor, frames: Sequence[int] | None = None) -> Tensor:
         return (pixels if frames is None else take(pixels, frames)).to(self.model.device, self.model.dtype)
-
-    def _images(self, ids: Ids, start: int, inputs: Mapping[str, Any], **more: Any) -> list[FixedEmbeddings]:
-        """Still images beside the videos of a LLaVA model."""
-        if inputs.get("pixel_values") is None:
-            return []
-        pixels, sizes = self._to_tower(inputs["pixel_values"]), inputs["image_sizes"]
-        features = flat(self.base.get_image_features(pixels, sizes, return_dict=True, **self._options(inputs), **more))
-        rows, columns = placeholders(ids, start, self.model.config.image_token_id, len(features))
-        new = columns >= start
-        return [FixedEmbeddings(rows[new], columns[new], features[np.flatnonzero(new).tolist()])]
 
 
 def take(tensor: Tensor, indices: Sequence[int]) -> Tensor:
@@ -123,25 +115,38 @@ def take(tensor: Tensor, indices: Sequence[int]) -> Tensor:
     return tensor if len(indices) == len(tensor) else torch.stack([tensor[index] for index in indices])
 
 
-def flat(output: Any) -> Tensor:
-    """(tokens, hidden) from a feature method, whose nesting differs between transformers releases."""
-    return joined(output.pooler_output)
-
-
-def joined(parts: Tensor | Sequence[Tensor]) -> Tensor:
+def flat(parts: Tensor | Sequence[Tensor]) -> Tensor:
+    """(tokens, hidden) from a feature method's output, whose nesting differs between transformers releases."""
     import torch
 
     return parts.flatten(0, -2) if isinstance(parts, torch.Tensor) else torch.cat([p.flatten(0, -2) for p in parts])
 
 
-def placeholders(ids: Ids, start: int, token: int, count: int) -> tuple[Ids, Ids]:
-    """Rows and columns of `count` features. A follow-up may bring all of the chat's pictures, or only the new ones."""
+def locate(ids: Ids, start: int, token: int, lengths: Sequence[int]) -> list[Picture]:
+    """Finds the placeholders of pictures with these numbers of tokens, and gives those from column `start` on.
+
+    A follow-up may bring all of the chat's pictures, or only the new ones.
+    """
     rows, columns = np.nonzero(ids == token)
-    if len(rows) != count:
+    if len(rows) != sum(lengths):
         rows, columns = rows[columns >= start], columns[columns >= start]
-    if len(rows) != count:
+    if len(rows) != sum(lengths):
         raise InputError(
-            f"The prompt has {len(rows)} placeholders for {count} visual tokens; "
+            f"The prompt has {len(rows)} placeholders for {sum(lengths)} visual tokens; "
             "pass the output of the model's own processor, untruncated."
         )
-    return rows, columns
+    spans, columns = enumerate(pairwise(accumulate(lengths, initial=0))), columns - start
+    return [Picture(at, int(rows[low]), columns[low:high]) for at, (low, high) in spans if columns[low] >= 0]
+
+
+def runs(images: Iterable[Picture], longest_label: int) -> list[list[Picture]]:
+    """Groups the images that follow one another in a row, with at most this many tokens between two."""
+    groups: list[list[Picture]] = []
+    for image in images:
+        last = groups[-1][-1] if groups else None
+        follows = last and (last.number + 1, last.row) == (image.number, image.row)
+        if last and follows and image.columns[0] - last.columns[-1] <= longest_label + 1:
+            groups[-1].append(image)
+        else:
+            groups.append([image])
+    return groups

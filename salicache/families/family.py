@@ -11,6 +11,7 @@ CLIP_PIXELS: dict[str, Any] = {
     "pixel_mean": (0.48145466, 0.4578275, 0.40821073),
     "pixel_std": (0.26862954, 0.26130258, 0.27577711),
 }
+CLIP_VISION = {"image_size": 336, "patch_size": 14}
 # A saved config.json leaves out the values that equal its class's defaults.
 _TEXT_DEFAULTS = {"num_hidden_layers": 32, "num_attention_heads": 32, "hidden_size": 4096}
 _DEFAULT_KV_HEADS = {"mistral": 8, "qwen2": 32}

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from salicache.errors import InputError
-from salicache.families.adapter import Adapter, FixedEmbeddings, Ids, PromptVideo, flat, placeholders
-from salicache.families.family import CLIP_PIXELS, Family, KnownModel, square_shape
+from salicache.families.adapter import Adapter, FixedEmbeddings, Ids, PromptVideo, flat, locate, runs
+from salicache.families.family import CLIP_PIXELS, CLIP_VISION, Family, KnownModel, square_shape
 from salicache.geometry import Geometry, Grid
 
 if TYPE_CHECKING:
@@ -49,28 +50,19 @@ class LlavaNextAdapter(Adapter):
         if pixels.ndim != 5 or inputs.get("image_sizes") is None:
             raise InputError("LLaVA 1.6 needs 5-dimensional pixel_values and image_sizes; pass its processor's output.")
         sizes = [(int(height), int(width)) for height, width in inputs["image_sizes"].tolist()]
-        edges = np.cumsum([0, *(self.geometry.tokens_per_frame(width, height) for height, width in sizes)])
-        rows, columns = placeholders(ids, start, self.model.config.image_token_id, int(edges[-1]))
-        new = [image for image in range(len(sizes)) if columns[edges[image]] >= start]
-        groups: list[list[int]] = []
-        for image in new:
-            at = edges[image]
-            follows = groups and groups[-1][-1] == image - 1 and rows[at] == rows[at - 1]
-            if follows and sizes[image] == sizes[image - 1] and columns[at] - columns[at - 1] <= _LONGEST_LABEL + 1:
-                groups[-1].append(image)
-            else:
-                groups.append([image])
-
-        rows_with_video = {rows[edges[group[0]]] for group in groups if len(group) > 1}
+        lengths = [self.geometry.tokens_per_frame(width, height) for height, width in sizes]
+        images = locate(ids, start, self.model.config.image_token_id, lengths)
+        alike = groupby(images, lambda image: sizes[image.number])
+        groups = [run for _, of_one_size in alike for run in runs(of_one_size, _LONGEST_LABEL)]
+        rows_with_video = {group[0].row for group in groups if len(group) > 1}
         clips, fixed = [], []
         for group in groups:
-            span, tiles = slice(edges[group[0]], edges[group[-1] + 1]), pixels[group[0] : group[-1] + 1]
-            height, width = sizes[group[0]]
+            numbers, (row, *_), columns = zip(*group, strict=True)
+            tiles, (height, width) = pixels[numbers[0] : numbers[-1] + 1], sizes[numbers[0]]
             extra = {"tiles": tiles, "size": (height, width), "options": self._options(inputs)}
-            at, grids = columns[span].reshape(len(group), -1), self.geometry.grids(width, height)
-            clip = PromptVideo(int(rows[span][0]), at, tiles[:, 0], grids, extra)
-            if len(group) == 1 and clip.row in rows_with_video:  # a still image beside a video
-                fixed.append(FixedEmbeddings(rows[span], columns[span], self.encode(clip, [0])[0]))
+            clip = PromptVideo(row, np.stack(columns), tiles[:, 0], self.geometry.grids(width, height), extra)
+            if len(group) == 1 and row in rows_with_video:  # a still image beside a video
+                fixed.append(FixedEmbeddings(row, columns[0], self.encode(clip, [0])[0]))
             else:
                 clips.append(clip)
         return clips, fixed
@@ -78,18 +70,17 @@ class LlavaNextAdapter(Adapter):
     def encode(self, clip: PromptVideo, frames: Sequence[int]) -> Tensor:
         tiles, sizes = self._to_tower(clip.extra["tiles"], frames), np.array([clip.extra["size"]] * len(frames))
         output = self.base.get_image_features(tiles, sizes, return_dict=True, **clip.extra["options"])
-        return flat(output).reshape(len(frames), clip.columns.shape[1], -1)
+        return flat(output.pooler_output).reshape(len(frames), clip.columns.shape[1], -1)
 
 
 def _geometry(config: Mapping[str, Any]) -> Geometry:
     tilings = tuple((int(height), int(width)) for height, width in config.get("image_grid_pinpoints") or _TILINGS)
     shape = square_shape(config, lambda patches: patches)
-    return replace(_VICUNA, tilings=tilings, pass_tokens=shape["side"] ** 2, **shape)
+    shape |= {"pass_flops": 389e9, "pass_tokens": shape["side"] ** 2}
+    return TiledGeometry("llava_next", tilings=tilings, **CLIP_PIXELS, **shape)
 
 
-_VICUNA = TiledGeometry(
-    "llava_next", 336, 24, 32, 32, 128, tilings=_TILINGS, context=4096, pass_flops=389e9, pass_tokens=576, **CLIP_PIXELS
-)
+_VICUNA = _geometry({"text_config": {"max_position_embeddings": 4096}, "vision_config": CLIP_VISION})
 _MISTRAL = replace(_VICUNA, kv_heads=8, context=32768)
 FAMILY = Family(
     "llava_next",

@@ -19,18 +19,15 @@ from salicache.geometry import Geometry
 if TYPE_CHECKING:
     from torch import Tensor
 
-_IMAGE_KEYS = ("batch_num_images", "vision_aspect_ratio")
-
 
 class OneVisionAdapter(NextVideoAdapter):
-    media_keys = (*NextVideoAdapter.media_keys, "image_sizes_videos", *_IMAGE_KEYS)
+    image_keys = ("batch_num_images", "vision_aspect_ratio")
+    media_keys = (*NextVideoAdapter.media_keys, "image_sizes_videos", *image_keys)
 
     def find(self, ids: Ids, start: int, inputs: Mapping[str, Any]) -> tuple[list[PromptVideo], list[FixedEmbeddings]]:
-        clips = self._videos(ids, start, inputs)
+        clips, stills = super().find(ids, start, inputs)
         newline = self.base.image_newline[None]
-        newlines = [FixedEmbeddings(np.array([clip.row]), clip.columns[-1, -1:] + 1, newline) for clip in clips]
-        more = {key: inputs[key] for key in _IMAGE_KEYS if inputs.get(key) is not None}
-        return clips, newlines + self._images(ids, start, inputs, **more)
+        return clips, stills + [FixedEmbeddings(clip.row, clip.columns[-1, -1:] + 1, newline) for clip in clips]
 
     def encode_changes(self, clip: PromptVideo, frames: Sequence[int], thumbnails: NDArray[np.float32]) -> Tensor:
         from salicache import partial_tower
@@ -49,12 +46,12 @@ class OneVisionAdapter(NextVideoAdapter):
 
 
 def _geometry(config: Mapping[str, Any]) -> Geometry:
-    return replace(_7B, **square_shape(config, lambda patches: math.ceil(patches / 2)))
+    shape = square_shape(config, lambda patches: math.ceil(patches / 2))
+    return Geometry("llava_onevision", markers_per_video=1, pass_flops=667e9, pass_tokens=729, **shape)
 
 
-_7B = Geometry(
-    "llava_onevision", 384, 14, 28, 4, 128, markers_per_video=1, context=32768, pass_flops=667e9, pass_tokens=729
-)
+_TEXT = {"num_hidden_layers": 28, "num_key_value_heads": 4, "head_dim": 128, "max_position_embeddings": 32768}
+_7B = _geometry({"text_config": _TEXT, "vision_config": {"image_size": 384, "patch_size": 14}})
 _SMALL = replace(_7B, layers=24, kv_heads=2, head_dim=64)
 FAMILY = Family(
     "llava_onevision",

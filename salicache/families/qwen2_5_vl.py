@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from salicache.errors import InputError
-from salicache.families.adapter import Adapter, FixedEmbeddings, Ids, PromptVideo, flat, placeholders, take
+from salicache.families.adapter import Adapter, FixedEmbeddings, Ids, Picture, PromptVideo, flat, locate, take
 from salicache.families.family import CLIP_PIXELS, Family, KnownModel, VllmSupport, text_shape
 from salicache.geometry import Geometry, Grid
 
@@ -73,23 +73,18 @@ class QwenAdapter(Adapter):
     has_position_axes = True
     geometry: QwenGeometry
 
-    @property
-    def tower(self) -> Any:
-        return self.base.visual
-
     def stand_in(self, width: int, height: int, grids: Sequence[Grid]) -> tuple[tuple[int, int], dict[str, Any]]:
         unit = self.geometry.image_size
         return (grids[0].columns * unit, grids[0].rows * unit), {"do_resize": False}
 
     def find(self, ids: Ids, start: int, inputs: Mapping[str, Any]) -> tuple[list[PromptVideo], list[FixedEmbeddings]]:
         clips, fixed, merge = [], [], self.geometry.merge
-        for _, (groups, high, wide), row, columns, patches in self._new("video", ids, start, inputs):
+        for (_, row, columns), (groups, high, wide), patches in self._new("video", ids, start, inputs):
             grid, extra = Grid(high // merge, wide // merge), {"patches": patches.unflatten(0, (groups, -1))}
-            clips.append(
-                PromptVideo(row, columns.reshape(groups, -1), self.geometry.frames_of(patches, grid), (grid,), extra)
-            )
-        for _, shape, row, columns, patches in self._new("image", ids, start, inputs):
-            fixed.append(FixedEmbeddings(np.full(len(columns), row), columns, self._features(patches, shape)))
+            frames = self.geometry.frames_of(patches, grid)
+            clips.append(PromptVideo(row, columns.reshape(groups, -1), frames, (grid,), extra))
+        for (_, row, columns), shape, patches in self._new("image", ids, start, inputs):
+            fixed.append(FixedEmbeddings(row, columns, self._features(patches, shape)))
         return clips, fixed
 
     def encode(self, clip: PromptVideo, frames: Sequence[int]) -> Tensor:
@@ -102,46 +97,36 @@ class QwenAdapter(Adapter):
         import torch
 
         new, media = torch.tensor(ids[:, start:]), {}
-        for kind in _KINDS:
-            if numbers := [number for number, *_ in self._new(kind, ids, start, inputs)]:
+        kinds = torch.zeros_like(new)
+        for type_id, kind in enumerate(_KINDS, 1):
+            if numbers := [picture.number for picture, _, _ in self._new(kind, ids, start, inputs)]:
+                kinds[new == getattr(self.model.config, f"{kind}_token_id")] = type_id
                 media[f"{kind}_grid_thw"] = inputs[f"{kind}_grid_thw"].cpu()[numbers]
                 if kind == "video" and inputs.get("second_per_grid_ts") is not None:
                     media["second_per_grid_ts"] = torch.as_tensor(inputs["second_per_grid_ts"]).cpu()[numbers]
-        kinds = torch.zeros_like(new)
-        for number, kind in enumerate(_KINDS, 1):
-            if f"{kind}_grid_thw" in media:
-                kinds[new == getattr(self.model.config, f"{kind}_token_id")] = number
         mask = torch.tensor(attended)
         mask[~mask.any(1), -1] = True  # the model cannot number an empty row
         found: Tensor = self.base.get_rope_index(new, mm_token_type_ids=kinds, attention_mask=mask, **media)[0]
         return found
 
-    def _new(
-        self, kind: str, ids: Ids, start: int, inputs: Mapping[str, Any]
-    ) -> list[tuple[int, list[int], int, Ids, Tensor]]:
-        """Each video or image that is not cached: its number, its grid of patches, its row, columns and patches."""
+    def _new(self, kind: str, ids: Ids, start: int, inputs: Mapping[str, Any]) -> list[tuple[Picture, Any, Tensor]]:
+        """Each video or image that is not cached, with the shape of its grid of patches, and the patches."""
         patches, shapes = inputs.get(_KINDS[kind]), inputs.get(f"{kind}_grid_thw")
         if patches is None:
             return []
         if shapes is None or len(patches) != sum(map(math.prod, shapes := shapes.tolist())):
             raise InputError(f"Qwen-VL needs the {kind}_grid_thw of its pixels; pass its processor's output.")
-        each = self.geometry.merge**2
-        edges = np.cumsum([0, *(math.prod(shape) // each for shape in shapes)]).tolist()
-        rows, columns = placeholders(ids, start, getattr(self.model.config, f"{kind}_token_id"), edges[-1])
-        return [
-            (number, shape, int(rows[low]), columns[low:high], patches[low * each : high * each])
-            for number, (shape, low, high) in enumerate(zip(shapes, edges, edges[1:], strict=False))
-            if columns[low] >= start
-        ]
+        counts, token = list(map(math.prod, shapes)), getattr(self.model.config, f"{kind}_token_id")
+        found, parts = locate(ids, start, token, [n // self.geometry.merge**2 for n in counts]), patches.split(counts)
+        return [(picture, shapes[picture.number], parts[picture.number]) for picture in found]
 
     def _features(self, patches: Tensor, shape: list[int]) -> Tensor:
         import torch
 
         grid = torch.tensor([shape], device=self.model.device)
-        return self._flat(self.base.get_video_features(self._to_tower(patches), grid, return_dict=True))
-
-    def _flat(self, output: Any) -> Tensor:
-        return flat(output)
+        output = self.base.get_video_features(self._to_tower(patches), grid, return_dict=True)
+        levels = [output.pooler_output, *getattr(output, "deepstack_features", ())]  # Qwen3-VL has more than one
+        return torch.cat(list(map(flat, levels)), -1)
 
 
 def native_shape(config: Mapping[str, Any], mlp_matrices: int, wide_layers: int) -> dict[str, Any]:

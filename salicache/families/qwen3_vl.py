@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from salicache.families.adapter import flat, joined
 from salicache.families.family import Family, KnownModel, VllmSupport
 from salicache.families.qwen2_5_vl import QwenAdapter, QwenGeometry, native_shape, with_processor
 from salicache.geometry import Geometry
@@ -51,19 +50,11 @@ class Qwen3Adapter(QwenAdapter):
         at = visual.nonzero(as_tuple=True)
         return own.contiguous(), {"visual_pos_masks": visual, "deepstack_visual_embeds": [each[at] for each in levels]}
 
-    def _flat(self, output: Any) -> Tensor:
-        import torch
-
-        return torch.cat([flat(output), *map(joined, output.deepstack_features)], -1)
-
 
 def _geometry(config: Mapping[str, Any]) -> Geometry:
-    shape, hidden = (
-        native_shape(config, 2, config["vision_config"]["depth"]),
-        config["vision_config"]["out_hidden_size"],
-    )
-    shape |= {"markers_per_frame": _LABEL_TOKENS, "markers_per_video": 2}
-    return Qwen3Geometry("qwen3_vl", side=1, hidden=hidden, pixels=_PIXELS, **shape)
+    vision = config["vision_config"]
+    shape = native_shape(config, 2, vision["depth"]) | {"markers_per_frame": _LABEL_TOKENS, "markers_per_video": 2}
+    return Qwen3Geometry("qwen3_vl", side=1, hidden=vision["out_hidden_size"], pixels=_PIXELS, **shape)
 
 
 _TEXT = {"num_hidden_layers": 36, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 262144}

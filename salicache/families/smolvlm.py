@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from salicache.errors import InputError
-from salicache.families.adapter import Adapter, FixedEmbeddings, Ids, PromptVideo, flat, placeholders, take
+from salicache.families.adapter import Adapter, FixedEmbeddings, Ids, Picture, PromptVideo, flat, locate, runs, take
 from salicache.families.family import Family, KnownModel, square_shape
 from salicache.geometry import Geometry, Grid
 
@@ -22,15 +21,6 @@ _LONGEST_LABEL = 28  # tokens between two frames of a video; a new video opens w
 
 class SmolVLMAdapter(Adapter):
     media_keys = ("pixel_values", "pixel_attention_mask")
-    option_keys = ()
-
-    @property
-    def language_model(self) -> Any:
-        return self.base.text_model
-
-    @property
-    def tower(self) -> Any:
-        return self.base.vision_model
 
     def stand_in(self, width: int, height: int, grids: Sequence[Grid]) -> tuple[tuple[int, int], dict[str, Any]]:
         return (8, 8), {"size": {"longest_edge": self.geometry.image_size}}
@@ -43,37 +33,26 @@ class SmolVLMAdapter(Adapter):
         real = np.flatnonzero(pixels.flatten(1).any(1).bool().cpu().numpy())  # the processor pads with zero images
         if not len(real):
             raise InputError("pixel_values holds only padding; pass the output of the model's own processor.")
-        grids = self.geometry.grids(self.geometry.image_size, self.geometry.image_size)
-        found = placeholders(ids, start, self.model.config.image_token_id, len(real) * grids[0].tokens)
-        rows, columns = (part.reshape(len(real), -1) for part in found)
+        grid, token = Grid(self.geometry.side, self.geometry.side), self.model.config.image_token_id
+        images = locate(ids, start, token, [grid.tokens] * len(real))
 
-        def clip(runs: list[int]) -> PromptVideo:
-            images = real[runs].tolist()
-            extra = {"masks": None if masks is None else take(masks, images)}
-            return PromptVideo(int(rows[runs[0], 0]), columns[runs], take(pixels, images), grids, extra)
+        def clip(run: list[Picture]) -> PromptVideo:
+            numbers, columns = [int(real[image.number]) for image in run], np.stack([image.columns for image in run])
+            extra = {"masks": None if masks is None else take(masks, numbers)}
+            return PromptVideo(run[0].row, columns, take(pixels, numbers), (grid,), extra)
 
-        is_frame = np.concatenate([_frames(ids[row], columns[rows[:, 0] == row, 0]) for row in np.unique(rows)])
-        videos: list[list[int]] = []
-        stills = []
-        for run in np.flatnonzero(columns[:, 0] >= start).tolist():
-            follows = videos and videos[-1][-1] == run - 1 and rows[run, 0] == rows[run - 1, 0]
-            if not is_frame[run]:
-                stills.append(run)
-            elif follows and columns[run, 0] - columns[run - 1, -1] <= _LONGEST_LABEL + 1:
-                videos[-1].append(run)
-            else:
-                videos.append([run])
-        fixed = []
-        if stills:
-            features = self.encode(clip(stills), range(len(stills))).flatten(0, 1)
-            fixed.append(FixedEmbeddings(rows[stills].ravel(), columns[stills].ravel(), features))
-        return [clip(runs) for runs in videos], fixed
+        starts = [_frame_starts(row, np.flatnonzero(row == token)[:: grid.tokens]) - start for row in ids]
+        frames = [image for image in images if image.columns[0] in starts[image.row]]
+        stills = [image for image in images if image.columns[0] not in starts[image.row]]
+        features = self.encode(clip(stills), range(len(stills))) if stills else []
+        fixed = [FixedEmbeddings(image.row, image.columns, each) for image, each in zip(stills, features, strict=True)]
+        return [clip(run) for run in runs(frames, _LONGEST_LABEL)], fixed
 
     def encode(self, clip: PromptVideo, frames: Sequence[int]) -> Tensor:
         pixels, masks = self._to_tower(clip.pixels, frames), clip.extra["masks"]
         masks = None if masks is None else take(masks, frames).to(pixels.device)[None]
         output = self.base.get_image_features(pixels[None], masks, return_dict=True)
-        return flat(output).reshape(len(frames), clip.columns.shape[1], -1)
+        return flat(output.pooler_output).reshape(len(frames), clip.columns.shape[1], -1)
 
     def encode_changes(self, clip: PromptVideo, frames: Sequence[int], thumbnails: NDArray[np.float32]) -> Tensor:
         from salicache import partial_tower
@@ -89,37 +68,26 @@ class SmolVLMAdapter(Adapter):
         return features
 
 
-def _frames(ids: Ids, starts: Ids) -> Any:
-    """Which runs of one prompt are video frames rather than tiles of an image, without a tokenizer.
+def _frame_starts(ids: Ids, starts: Ids) -> Ids:
+    """Of the columns where one prompt's pictures start, those of video frames and not of tiles, without a tokenizer.
 
     A frame follows "MM:SS:" and two markers, so the same colon stands 3 and 6 tokens before it. With no timestamps
-    at all, several runs that open with the same marker are whole pictures, and are taken for frames.
+    at all, several pictures that open with the same marker are whole ones, and are taken for frames.
     """
     stamped = (starts >= 8) & (ids[np.maximum(starts - 3, 0)] == ids[np.maximum(starts - 6, 0)])
     stamped &= ids[np.maximum(starts - 3, 0)] != ids[np.maximum(starts - 4, 0)]  # not padding, nor placeholders
-    if stamped.any():
-        return stamped
-    return np.full(len(starts), len(starts) > 1 and len(set(ids[starts - 1])) == 1)
+    are_whole = len(starts) > 1 and len(set(ids[starts - 1])) == 1
+    return starts if are_whole and not stamped.any() else starts[stamped]
 
 
 def _geometry(config: Mapping[str, Any]) -> Geometry:
     shape = square_shape(config, lambda patches: patches // config.get("scale_factor", 2))
-    return replace(_256M, pass_tokens=shape["side"] ** 2, **shape)
+    shape |= {"pass_flops": 215e9, "pass_tokens": shape["side"] ** 2}
+    return Geometry("smolvlm", markers_per_frame=13, row_end_weight=1.8, **shape)
 
 
-_256M = Geometry(
-    "smolvlm",
-    512,
-    8,
-    30,
-    3,
-    64,
-    markers_per_frame=13,
-    row_end_weight=1.8,
-    context=8192,
-    pass_flops=215e9,
-    pass_tokens=64,
-)
+_TEXT = {"num_hidden_layers": 30, "num_key_value_heads": 3, "head_dim": 64, "max_position_embeddings": 8192}
+_256M = _geometry({"text_config": _TEXT, "vision_config": {"image_size": 512, "patch_size": 16}, "scale_factor": 4})
 FAMILY = Family(
     "smolvlm",
     "SmolVLM2",

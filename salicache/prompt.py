@@ -13,7 +13,8 @@ from salicache.families.adapter import Adapter, FixedEmbeddings, Ids, PromptVide
 from salicache.markers import repeated_markers, skipped_markers
 from salicache.options import Options
 from salicache.planning import Plan, apportion, plan_video
-from salicache.selection import Selection, ranks, select_tokens, selector
+from salicache.selection import select_tokens, selector
+from salicache.selection.ranking import Selection, ranks
 from salicache.tensors import upload
 
 # Packing sorts a row's tokens by these, highest first. Visual tokens lie between 0 and 1.

@@ -18,7 +18,7 @@ from salicache.moments import Moment, pair_to_join
 from salicache.options import Options, resolve_options
 from salicache.planning import Plan, patch_weights
 from salicache.prompt import Pruner
-from salicache.selection import Selection
+from salicache.selection.ranking import Selection
 from salicache.signals import measure
 from salicache.signals.arrays import shrink
 from salicache.signals.change import CELLS

@@ -15,7 +15,8 @@ from salicache.loading import at_most_16_bits
 from salicache.options import Options
 from salicache.planning import Plan
 from salicache.prompt import Pruner
-from salicache.selection import Selection, select_tokens
+from salicache.selection import select_tokens
+from salicache.selection.ranking import Selection
 
 Trial = dict[str, Any]  # the figures of one method on one video
 BASELINES = ("random", "frames", "evs", "vidcom2")

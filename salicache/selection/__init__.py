@@ -1,12 +1,7 @@
-"""Stage 2, from features: which tokens stay, and what they hold.
+"""Stage 2, from features: which tokens stay, and what they hold."""
 
-A selector is a module of this package with `select(features, plan, options) -> Selection`, in which `features` are
-those of the plan's encoded frames and the indices count those frames only.
-"""
-
-import importlib
-import pkgutil
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,16 +10,26 @@ from torch import Tensor
 from salicache.errors import InputError
 from salicache.options import Options, resolve_options
 from salicache.planning import Plan
+from salicache.selection import coverage, ranking
+from salicache.selection.ranking import Selection
 from salicache.tensors import upload, without_autocast
 
+# It gets the features of the plan's encoded frames, and its indices count those frames only.
+Selector = Callable[[Tensor, Plan, Options], Selection]
 
-@dataclass(frozen=True, eq=False)
-class Selection:
-    """The kept tokens in their original order, on the device of the features."""
 
-    indices: Tensor  # (kept,): frame × tokens a frame + token, ascending
-    features: Tensor  # (kept, hidden)
-    importance: Tensor  # (kept,): a packed cache gives the highest the most bits
+def _by(scores: Callable[[Tensor, Plan], Tensor]) -> Selector:
+    return lambda features, plan, _: ranking.highest(features, scores(features, plan), plan.tokens_after)
+
+
+SELECTORS: dict[str, Selector] = {
+    "coverage": coverage.select,
+    "topk": _by(ranking.topk),
+    "random": _by(ranking.random),
+    "frames": _by(ranking.whole_frames),
+    "evs": _by(ranking.evs),
+    "vidcom2": _by(ranking.vidcom2),
+}
 
 
 def select_tokens(features: Tensor, plan: Plan, options: str | Options | None = None, **changes: Any) -> Selection:
@@ -42,7 +47,7 @@ def select_tokens(features: Tensor, plan: Plan, options: str | Options | None = 
     if len(features) != len(encoded):
         features = features[upload(encoded, features.device)]
     with without_autocast(features.device):
-        selection: Selection = selector(options.selector).select(features, plan, options)
+        selection = selector(options.selector)(features, plan, options)
     if len(encoded) == frames:
         return selection
     places = (np.array(encoded)[:, None] * tokens + np.arange(tokens)).ravel()
@@ -57,21 +62,7 @@ def _shared_with_last(selection: Selection, frame: int, frames: int, tokens: int
     return Selection(indices, selection.features[order], selection.importance[order])
 
 
-def selector(name: str) -> Any:
-    if name not in _SELECTORS:
-        raise InputError(f"The selector {name!r} is unknown; choose from {', '.join(_SELECTORS)}.")
-    return importlib.import_module(f"{__name__}.{name}")
-
-
-def highest(features: Tensor, scores: Tensor, count: int) -> Selection:
-    """The tokens with the highest (frames, tokens a frame) scores, unchanged."""
-    indices = scores.flatten().argsort(descending=True, stable=True)[:count].sort().values
-    return Selection(indices, features.flatten(0, 1)[indices], scores.flatten()[indices].float())
-
-
-def ranks(scores: Tensor) -> Tensor:
-    """Along the last axis: 0 for the highest score, and the earlier of equals first."""
-    return scores.argsort(dim=-1, descending=True, stable=True).argsort(dim=-1)
-
-
-_SELECTORS = [module.name for module in pkgutil.iter_modules(__path__)]
+def selector(name: str) -> Selector:
+    if not isinstance(name, str) or name not in SELECTORS:
+        raise InputError(f"The selector {name!r} is unknown; choose from {', '.join(SELECTORS)}.")
+    return SELECTORS[name]

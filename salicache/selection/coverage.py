@@ -14,7 +14,7 @@ from torch import Tensor
 
 from salicache.options import Options
 from salicache.planning import Plan
-from salicache.selection import Selection, highest, ranks
+from salicache.selection.ranking import Selection, highest, ranks
 from salicache.tensors import upload
 
 _ROUNDS = 6

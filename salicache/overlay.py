@@ -71,8 +71,7 @@ def _kept(plan: Plan, indices: np.ndarray | None) -> np.ndarray:
         ranks = np.argsort(-plan.weights, kind="stable").argsort()
         return np.asarray(ranks < np.array(plan.quotas)[:, None], np.uint8)
     kept = np.zeros(plan.weights.shape, np.uint8)
-    frames, cells = np.divmod(indices, plan.weights.shape[1])
-    kept[np.minimum(frames, max(plan.encoded_frames)), cells] = 1
+    kept.flat[plan.origins(indices)] = 1
     return kept
 
 

@@ -54,6 +54,11 @@ class Plan:
         # With only a few tokens a frame, the last frames may have none for want of budget, not because they repeat.
         return options.attention_prior and last < len(self.quotas) - 1 and self.quotas[last] >= _FEW_TOKENS
 
+    def origins(self, indices: Any) -> Any:
+        """A selection's indices, as an array or a tensor, with the tokens that moved to the last frame put back."""
+        tokens = self.weights.shape[1]
+        return (indices // tokens).clip(max=self.encoded_frames[-1]) * tokens + indices % tokens
+
     def labelled_frames(self, options: Options) -> list[int]:
         """The frames whose markers stay in the prompt: the first, and those that hold tokens."""
         return sorted({0, *self.encoded_frames, *[len(self.quotas) - 1] * self.shares_end(options)})
@@ -83,21 +88,16 @@ def plan_video(
     budgets, which count text too, are applied by `pruning`. A tiling model needs `grids` with processed pixels.
     """
     geometry, options = model_geometry(model), resolve_options(options, **changes)
+    if max_tokens is not None and max_tokens < 1:
+        raise InputError(f"max_tokens is {max_tokens}; allow at least 1.")
     pixels = _checked(pixels.grouped(geometry.frames_per_token) if isinstance(pixels, Video) else pixels)
     if grids is None:
         height, width = pixels.shape[1:3] if pixels.shape[-1] == 3 else pixels.shape[2:]
         grids = geometry.grids(width, height, len(pixels))
     signals = measure(pixels, geometry, [name for name, _ in options.signals])
-    return plan_from_signals(signals, geometry, grids, options, max_tokens)
 
-
-def plan_from_signals(
-    signals: Signals, geometry: Geometry, grids: Sequence[Grid], options: Options, max_tokens: int | None = None
-) -> Plan:
     span, tokens = geometry.frames_per_token, sum(grid.tokens for grid in grids)
-    frames = geometry.groups(len(signals.cut))
-    if max_tokens is not None and max_tokens < 1:
-        raise InputError(f"max_tokens is {max_tokens}; allow at least 1.")
+    frames = geometry.groups(len(pixels))
     ceiling = min(options.ceiling(frames * tokens), max_tokens or frames * tokens)
     whole = TokenCounts(geometry.marker_tokens(frames), frames * tokens)
     has_room = ceiling == whole.visual and CacheSizer(geometry, options).allows([whole])

@@ -21,8 +21,9 @@ def usable_device(device: Any) -> torch.device:
 
 def upload(values: Any, device: torch.device) -> Tensor:
     """Copies values to a device without waiting for its queued work, which would leave a GPU idle afterwards."""
-    tensor = torch.from_numpy(np.array(values, order="C"))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, order="C"))
+    to_gpu = device.type == "cuda" and tensor.is_cpu
+    return tensor.pin_memory().to(device, non_blocking=True) if to_gpu else tensor.to(device)
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:

@@ -65,8 +65,7 @@ def command(
         raise InputError(f"The processor of {model_name!r} put no video in the prompt; check its chat template.")
     warnings += common.warn_of_context(report.positions + max_new_tokens, geometry.context)
     plan, kept = report.plans[0], report.kept[0].cpu().numpy()
-    origins = np.minimum(kept // plan.weights.shape[1], plan.encoded_frames[-1])  # some stand in for a still ending
-    counts = np.bincount(origins, minlength=len(plan.quotas)).tolist()
+    counts = np.bincount(plan.origins(kept) // plan.weights.shape[1], minlength=len(plan.quotas)).tolist()
     figures = {
         "answer": processor.decode(sequences[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip(),
         "model": model_name,

@@ -44,9 +44,11 @@ def need(module: str, path: str, *parameters: str | tuple[str, ...]) -> Any:
 
 
 need("vllm.multimodal.processing", "ProcessorInputs", "mm_data_items", "hf_processor_mm_kwargs")
+need("vllm.multimodal.processing", "PromptReplacement", "modality", "replacement")
 need("vllm.config.multimodal", "MultiModalConfig", "mm_processor_kwargs")
 _batched = need("vllm.multimodal.inputs", "MultiModalFieldConfig.batched", "keep_on_cpu")
 _items = need("vllm.multimodal.parse", "MultiModalDataItems")
+VideoItems = need("vllm.multimodal.parse", "VideoProcessorItems", "data")
 _register = need("vllm.multimodal", "MULTIMODAL_REGISTRY.register_processor", "info", "dummy_inputs")
 _log = need("vllm.logger", "init_logger")("vllm.salicache")
 
@@ -56,7 +58,7 @@ def _settings(model_config: Any) -> PluginSettings:
     return PluginSettings(getattr(config, KEY, None), model_geometry(config), model_config.dtype.itemsize)
 
 
-def without_budget(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def _without_budget(kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in kwargs.items() if name != KEY}
 
 
@@ -65,7 +67,7 @@ def _outputs(result: Any) -> Any:
 
 
 class ProcessorMixin:
-    """Plans videos in vLLM's processor. A kind of model adds `_as_bytes`, `_plan` and `_get_prompt_updates`."""
+    """Plans videos in vLLM's processor. A kind of model adds `_as_bytes` and `_plan`."""
 
     info: Any
     _fields: tuple[str, ...] = FIELDS
@@ -87,7 +89,7 @@ class ProcessorMixin:
 
     def apply(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """Processes a request with its budget among the arguments, which vLLM hashes into every cache key."""
-        arguments = without_budget(inputs.hf_processor_mm_kwargs)
+        arguments = _without_budget(inputs.hf_processor_mm_kwargs)
         if inputs.mm_data_items.get_count("video", strict=False):
             arguments[KEY] = self._salicache.for_request(inputs.hf_processor_mm_kwargs.get(KEY)).to_json()
         stock: Any = super()
@@ -97,7 +99,7 @@ class ProcessorMixin:
         stock: Any = super()
         arguments = inspect.signature(stock._apply_hf_processor_main).bind(*args, **kwargs).arguments
         name = next(name for name in PROCESSOR_KWARGS if name in arguments)
-        budget, options, items = arguments[name].get(KEY), without_budget(arguments[name]), arguments["mm_items"]
+        budget, options, items = arguments[name].get(KEY), _without_budget(arguments[name]), arguments["mm_items"]
         if budget and "enable_hf_prompt_update" in arguments:  # 0.26 would let transformers write the placeholders
             arguments["enable_hf_prompt_update"] = False
 
@@ -105,7 +107,8 @@ class ProcessorMixin:
             return stock._apply_hf_processor_main(**{**arguments, "mm_items": items, name: options})
 
         is_plain = self._is_plain and options.keys() <= {"do_sample_frames"}  # others could change what a byte means
-        videos = self._as_bytes(items.get("video")) if budget and is_plain else None
+        has_frames = isinstance(items.get("video"), VideoItems) and len(items["video"])
+        videos = self._as_bytes(items["video"]) if budget and is_plain and has_frames else None
         if videos is None:
             result = process(items, options)
         else:
@@ -124,6 +127,21 @@ class ProcessorMixin:
         ours = {name: _batched("video", keep_on_cpu=True) for name in self._fields}
         return {**stock._get_mm_fields_config(*args, **kwargs), **ours}
 
+    def _get_prompt_updates(self, mm_items: Any, hf_processor_mm_kwargs: Any, out_mm_kwargs: Any) -> list[Any]:
+        def placeholders(item_idx: int) -> list[int]:
+            item = out_mm_kwargs["video"][item_idx]
+            if KEPT not in item:
+                raise InputError("salicache found no pixels to plan from; send a video, not its embeddings.")
+            return [self.info.get_hf_config().video_token_id] * (int(item[KEPT].data[0].sum()) + self._markers(item))
+
+        stock: Any = super()
+        updates = stock._get_prompt_updates(mm_items, _without_budget(hf_processor_mm_kwargs), out_mm_kwargs)
+        return [replace(each, replacement=placeholders) if each.modality == "video" else each for each in updates]
+
+    def _markers(self, item: Any) -> int:
+        """The embeddings of a planned video that are not visual tokens."""
+        return self._salicache.geometry.markers_per_video
+
     def _as_bytes(self, videos: Any) -> Any:
         """The videos, if they can stay 8-bit until the worker."""
         raise NotImplementedError
@@ -135,12 +153,6 @@ class ProcessorMixin:
 
 def _takes_square(videos: Any, size: int) -> bool:
     return size in (videos.size.get("height"), videos.size.get("shortest_edge"))
-
-
-def kept_tokens(item: Any) -> int:
-    if KEPT not in item:
-        raise InputError("salicache found no pixels to plan from; send a video, not its embeddings.")
-    return int(item[KEPT].data[0].sum())
 
 
 def videos_in(kwargs: Mapping[str, Any], fields: tuple[str, ...]) -> list[list[torch.Tensor]] | None:
@@ -165,7 +177,7 @@ class ModelMixin:
             _log.warning("salicache is untested on vLLM %s, though all that it relies on is there.", vllm.__version__)
 
 
-def pruning_model(module: str, mixins: tuple[type, type, type, type], relied_on: Mapping[str, list[Any]]) -> Any:
+def pruning_model(mixins: tuple[type, type, type, type], relied_on: Mapping[str, list[Any]], module: str) -> Any:
     """Subclasses a family's info, dummy inputs, processor and model, once they have all that is `relied_on`."""
     family = FAMILIES[module].vllm
     assert family is not None

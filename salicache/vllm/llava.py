@@ -10,11 +10,9 @@ import torch
 
 from salicache.errors import InputError
 from salicache.vllm import base, pruning
-from salicache.vllm.base import FIELDS, PIXELS, kept_tokens, need, videos_in, without_budget
+from salicache.vllm.base import FIELDS, PIXELS, VideoItems, videos_in
 from salicache.vllm.settings import VideoBudget
 
-_videos = need("vllm.multimodal.parse", "VideoProcessorItems", "data")
-_replacement = need("vllm.multimodal.processing", "PromptReplacement", "modality", "target", "replacement")
 _RELIED_ON: dict[str, list[Any]] = {
     "ProcessingInfo": [
         ("get_num_video_tokens", "image_width", "image_height", "num_frames"),
@@ -50,10 +48,8 @@ class _LlavaDummyInputs:
 
 class _LlavaProcessor(base.ProcessorMixin):
     def _as_bytes(self, videos: Any) -> Any:
-        if not isinstance(videos, _videos) or not len(videos):
-            return None
         views = [pruning.interleaved(frames) for frames in videos.get_all()]
-        return None if any(view is None for view in views) else _videos(views)
+        return None if any(view is None for view in views) else VideoItems(views)
 
     def _plan(self, outputs: Any, budget: VideoBudget, as_bytes: Any) -> list[tuple[torch.Tensor, ...]]:
         geometry, videos, normalised = self._salicache.geometry, outputs[PIXELS], not self._model_normalises
@@ -62,19 +58,6 @@ class _LlavaProcessor(base.ProcessorMixin):
                 raise InputError(f"The processed frames are {tuple(pixels.shape[1:])}; leave their size to the model.")
         levels = None if as_bytes is None else self._levels
         return [pruning.plan(each, geometry, budget, normalised=normalised, levels=levels) for each in videos]
-
-    def _get_prompt_updates(self, mm_items: Any, hf_processor_mm_kwargs: Any, out_mm_kwargs: Any) -> list[Any]:
-        token = self.info.get_hf_config().video_token_index
-
-        def placeholders(item_idx: int) -> list[int]:
-            return [token] * (
-                kept_tokens(out_mm_kwargs["video"][item_idx]) + self._salicache.geometry.markers_per_video
-            )
-
-        stock: Any = super()
-        updates = stock._get_prompt_updates(mm_items, without_budget(hf_processor_mm_kwargs), out_mm_kwargs)
-        others = [update for update in updates if update.modality != "video"]
-        return [*others, _replacement(modality="video", target=[token], replacement=placeholders)]
 
 
 class _LlavaModel(base.ModelMixin):
@@ -91,5 +74,4 @@ class _LlavaModel(base.ModelMixin):
         return kept
 
 
-def pruning_model(model_type: str) -> Any:
-    return base.pruning_model(model_type, (_LlavaInfo, _LlavaDummyInputs, _LlavaProcessor, _LlavaModel), _RELIED_ON)
+pruning_model = partial(base.pruning_model, (_LlavaInfo, _LlavaDummyInputs, _LlavaProcessor, _LlavaModel), _RELIED_ON)

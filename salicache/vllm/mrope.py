@@ -20,7 +20,7 @@ from salicache.options import Options
 from salicache.planning import plan_video
 from salicache.selection import select_tokens
 from salicache.tensors import upload
-from salicache.vllm.pruning import PlannedVideo, packed, uploaded
+from salicache.vllm.pruning import PlannedVideo, packed
 from salicache.vllm.settings import VideoBudget
 
 AXES, _DIGITS, _DIGIT_BITS = 3, 3, 8  # bfloat16 holds whole numbers up to 256
@@ -101,10 +101,7 @@ def embed(
 ) -> Tensor:
     """The kept tokens and markers in order, with their offsets. `tower` maps (groups, patches, numbers) to tokens."""
     result, each = video.plan(hidden), video.weights.shape[1]
-    parts = [
-        tower(_tower_input(some, video.levels, device)) for some in video.pixels.split(max(1, _TOWER_TOKENS // each))
-    ]
-    features = (torch.cat(parts) if parts[1:] else parts[0]).unflatten(0, (-1, each))
+    features = video.features(tower, max(1, _TOWER_TOKENS // each), device).unflatten(0, (-1, each))
     tokens = placed.tokens.numpy()
     columns = upload(np.flatnonzero(tokens == _VISUAL), device)
     if result.tokens_after == result.tokens_before:
@@ -117,7 +114,7 @@ def embed(
         kept = torch.cat([kept, torch.nn.functional.pad(markers, (0, kept.shape[1] - markers.shape[1]))])
         columns, order = torch.cat([columns, upload(np.flatnonzero(tokens >= 0), device)]).sort()
         kept = kept[order]
-    offsets = uploaded(placed.offsets, device)[columns]
+    offsets = upload(placed.offsets, device)[columns]
     digits = [(offsets >> (_DIGIT_BITS * place)) % 2**_DIGIT_BITS for place in range(_DIGITS)]
     return torch.cat([kept, *(digit.to(kept.dtype) for digit in digits)], 1)
 
@@ -135,11 +132,3 @@ def with_videos(positions: Tensor, videos: Iterable[tuple[int, int, int]]) -> Te
         positions[:, start : start + length] = positions[:, start : start + 1].clone()
         positions[:, start + length :] += span - length
     return positions
-
-
-def _tower_input(patches: Tensor, levels: Tensor, device: torch.device) -> Tensor:
-    patches = uploaded(patches, device)
-    if patches.dtype != torch.uint8 or not len(levels):
-        return patches
-    channels = patches.flatten(0, 1).unflatten(1, (3, -1))
-    return uploaded(levels, device).expand(len(channels), -1, -1).gather(2, channels.long()).view_as(patches)

@@ -12,6 +12,7 @@ from salicache.geometry import Geometry
 from salicache.options import Options
 from salicache.planning import Plan, plan_video
 from salicache.selection import select_tokens
+from salicache.tensors import upload
 from salicache.vllm.settings import VideoBudget
 
 # vLLM bounds a step by tokens, which says little about frames once they are pruned. So the pixels wait on the host,
@@ -32,6 +33,22 @@ class PlannedVideo(NamedTuple):
 
     def plan(self, hidden: int | None = None) -> Plan:
         return Plan(tuple(self.kept.tolist()), self.weights.float().cpu().numpy(), hidden=hidden)
+
+    def features(self, tower: Callable[[Tensor], Tensor], at_once: int, device: torch.device) -> Tensor:
+        """The tower's output for the pixels, of which the device sees `at_once` frames at a time."""
+        parts = [tower(self._for_tower(upload(some, device))) for some in self.pixels.split(at_once)]
+        return torch.cat(parts) if parts[1:] else parts[0]
+
+    def _for_tower(self, pixels: Tensor) -> Tensor:
+        if pixels.dtype != torch.uint8:
+            return pixels
+        are_frames = pixels.ndim == 4
+        pixels = pixels.permute(0, 3, 1, 2).contiguous() if are_frames else pixels
+        if not len(self.levels):
+            return pixels
+        channels = pixels.flatten(2) if are_frames else pixels.flatten(0, 1).unflatten(1, (3, -1))
+        levels = upload(self.levels, pixels.device).expand(len(channels), -1, -1)
+        return levels.gather(2, channels.long()).view_as(pixels)
 
 
 def interleaved(frames: Any) -> Tensor | None:
@@ -75,30 +92,10 @@ def packed(pixels: Tensor, result: Plan, levels: Tensor | None) -> PlannedVideo:
 
 def embed(video: PlannedVideo, tower: Callable[[Tensor], Tensor], device: torch.device, options: Options) -> Tensor:
     """The kept tokens, (tokens, hidden). `tower` maps pixels to (frames, tokens a frame, hidden)."""
-    parts = [tower(_tower_input(pixels, video.levels, device)) for pixels in video.pixels.split(TOWER_FRAMES)]
-    features = parts[0] if len(parts) == 1 else torch.cat(parts)
-    result = video.plan()
+    features, result = video.features(tower, TOWER_FRAMES, device), video.plan()
     if result.tokens_after == features.shape[0] * features.shape[1]:
         return features.flatten(0, 1)
-    selection, last, each = select_tokens(features, result, options), result.encoded_frames[-1], features.shape[1]
-    if last == len(result.quotas) - 1:
+    selection = select_tokens(features, result, options)
+    if not result.shares_end(options):
         return selection.features
-    # Selection gives some tokens of a still ending later positions. vLLM has no gaps in positions, so they go back.
-    places = (selection.indices // each).clamp(max=last) * each + selection.indices % each
-    return selection.features[places.argsort()]
-
-
-def _tower_input(pixels: Tensor, levels: Tensor, device: torch.device) -> Tensor:
-    pixels = uploaded(pixels, device)
-    if pixels.dtype != torch.uint8:
-        return pixels
-    pixels = pixels.permute(0, 3, 1, 2).contiguous()
-    if not len(levels):
-        return pixels
-    return uploaded(levels, device).expand(len(pixels), -1, -1).gather(2, pixels.flatten(2).long()).view_as(pixels)
-
-
-def uploaded(pixels: Tensor, device: torch.device) -> Tensor:
-    if device.type == "cuda" and pixels.device.type == "cpu":
-        return pixels.pin_memory().to(device, non_blocking=True)
-    return pixels.to(device)
+    return selection.features[result.origins(selection.indices).argsort()]  # vLLM has no gaps in positions

@@ -1,7 +1,6 @@
 """Pruning subclasses of vLLM's Qwen-VL models. `mrope` says how their tokens keep their positions."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,13 +12,12 @@ from salicache.errors import InputError
 from salicache.families import model_geometry
 from salicache.geometry import Grid
 from salicache.vllm import base, mrope, pruning
-from salicache.vllm.base import FIELDS, PIXELS, kept_tokens, need, videos_in, without_budget
+from salicache.vllm.base import FIELDS, PIXELS, videos_in
 from salicache.vllm.mrope import AXES, CHANNELS, VideoPlacement
 from salicache.vllm.settings import VideoBudget
 
-_PLACED = ("salicache_tokens", "salicache_offsets")  # the fields of Placed
+_PLACED = ("salicache_tokens", "salicache_offsets")  # the fields of VideoPlacement
 _MOST_GROUPS = 384  # that vLLM samples
-_videos = need("vllm.multimodal.parse", "VideoProcessorItems", "data")
 _RELIED_ON: dict[str, list[Any]] = {
     "ForConditionalGeneration": [
         ("_process_video_input", "video_input"),
@@ -56,8 +54,6 @@ class _QwenProcessor(base.ProcessorMixin):
     _fields = (*FIELDS, *_PLACED)
 
     def _as_bytes(self, videos: Any) -> Any:
-        if not isinstance(videos, _videos) or not len(videos):
-            return None
         return videos if all(pruning.interleaved(_frames(each)) is not None for each in videos.get_all()) else None
 
     def _plan(self, outputs: Any, budget: VideoBudget, as_bytes: Any) -> list[tuple[Tensor, ...]]:
@@ -96,16 +92,8 @@ class _QwenProcessor(base.ProcessorMixin):
         )
         return list(details.full)
 
-    def _get_prompt_updates(self, mm_items: Any, hf_processor_mm_kwargs: Any, out_mm_kwargs: Any) -> list[Any]:
-        token = self.info.get_hf_config().video_token_id
-
-        def placeholders(item_idx: int) -> list[int]:
-            item = out_mm_kwargs["video"][item_idx]
-            return [token] * (kept_tokens(item) + _placed(item).markers)
-
-        stock: Any = super()
-        updates = stock._get_prompt_updates(mm_items, without_budget(hf_processor_mm_kwargs), out_mm_kwargs)
-        return [replace(each, replacement=placeholders) if each.modality == "video" else each for each in updates]
+    def _markers(self, item: Any) -> int:
+        return _placed(item).markers
 
 
 class _QwenModel(base.ModelMixin):
@@ -179,5 +167,4 @@ class _QwenModel(base.ModelMixin):
         return stock.forward(input_ids, positions, *args, **kwargs)
 
 
-def pruning_model(model_type: str) -> Any:
-    return base.pruning_model(model_type, (_QwenInfo, _QwenDummyInputs, _QwenProcessor, _QwenModel), _RELIED_ON)
+pruning_model = partial(base.pruning_model, (_QwenInfo, _QwenDummyInputs, _QwenProcessor, _QwenModel), _RELIED_ON)

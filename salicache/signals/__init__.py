@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from salicache.errors import InputError
 from salicache.geometry import Geometry
 from salicache.signals import appearance, detail, flow, saliency
-from salicache.signals.arrays import Array, namespace, shrink, table
+from salicache.signals.arrays import Array, shrink, table
 from salicache.signals.flow import CELLS, SIZE, FrameAnalysis, analyse
 
 # A signal maps a FrameAnalysis to (frames, CELLS, CELLS), 0 or more. Beside it: the level under which it is only noise.
@@ -48,68 +48,61 @@ def measure(pixels: Any, geometry: Geometry, names: Sequence[str]) -> Signals:
     for name in names:
         if name not in (*SIGNALS, DETAIL):
             raise InputError(f"The signal {name!r} is unknown; choose from {', '.join([*SIGNALS, DETAIL])}.")
-    names = [name for name in names if name != DETAIL]
     on_device = not isinstance(pixels, np.ndarray) and pixels.device.type != "cpu"
-    rows, pictures = (rows_on_device if on_device else rows_on_cpu)(pixels, geometry, names)
-    if not np.isfinite(rows).all():
+    found = frame_arrays(pixels, geometry, [name for name in names if name != DETAIL], on_device)
+    camera, cut, drift, colour, pictures = map(found.pop, ("camera", "cut", "drift", "colour", "pictures"))
+    if not all(np.isfinite(each).all() for each in (camera, drift, colour, *found.values())):
         raise InputError("The frames hold NaN or infinity; give finite pixel values.")
-    camera, cut, colour = rows[:, :2], rows[:, 2] > 0, rows[:, -3 * SIZE * SIZE :].reshape(len(rows), 3, SIZE, SIZE)
-    planes = rows[:, 3 : -3 * SIZE * SIZE].reshape(len(rows), -1, CELLS, CELLS)
-    steps = np.zeros((len(rows), CELLS, CELLS), np.float32)
-    drift = planes[:, :3] - planes[:, :3].mean((2, 3), keepdims=True)
-    for frame in np.flatnonzero((np.abs(drift).max(1) > _BUSY_DRIFT).mean((1, 2)) < _BUSY_SHARE)[1:]:
+    steps = np.zeros((len(pixels), CELLS, CELLS), np.float32)
+    is_busy = np.abs(drift - drift.mean((2, 3), keepdims=True)).max(1) > _BUSY_DRIFT
+    for frame in np.flatnonzero(is_busy.mean((1, 2)) < _BUSY_SHARE)[1:]:
         steps[frame] = detail.changes(pictures[frame - 1], pictures[frame], camera[frame])
-    maps = {name: planes[:, 3 + index] for index, name in enumerate(names)} | {DETAIL: detail.small_changes(steps)}
-    return Signals(camera, cut, planes[:, :3], colour, maps, pictures, steps)
+    return Signals(camera, cut, drift, colour, found | {DETAIL: detail.small_changes(steps)}, pictures, steps)
 
 
-def rows_on_cpu(pixels: Any, geometry: Geometry, names: Sequence[str]) -> tuple[Array, Array]:
-    """Each frame's signals in a row of numbers, and its grey picture, from NumPy and OpenCV.
+def frame_arrays(pixels: Any, geometry: Geometry, names: Sequence[str], on_device: bool) -> dict[str, Array]:
+    """The arrays of `Signals` and the named maps, on the host, measured a chunk of frames at a time.
 
-    It uses as many cores as OpenCV may. A server's threads share the cores already, so each works alone.
+    On a CPU it uses as many cores as OpenCV may. A server's threads share the cores already, so each works alone.
     """
     cores = max(1, cv2.getNumThreads()) if threading.current_thread() is threading.main_thread() else 1
-    step = min(_CPU_CHUNK, max(4, -(-len(pixels) // cores)))
-    size = _picture_size(pixels, geometry)
+    step = _DEVICE_CHUNK if on_device else min(_CPU_CHUNK, max(4, -(-len(pixels) // cores)))
+    size, starts = _picture_size(pixels, geometry), range(0, len(pixels), step)
 
-    def chunk(start: int) -> tuple[Array, Array]:
-        frames = pixels[max(start - 1, 0) : start + step]
-        frames = frames if isinstance(frames, np.ndarray) else frames.detach().float().numpy()
-        thumbnails, pictures = _scaled(frames, geometry, size)
-        return _rows(thumbnails, names)[min(start, 1) :], pictures[min(start, 1) :]
+    def chunk(start: int) -> dict[str, Array]:
+        frames = pixels[max(start - 1, 0) : start + step]  # each is compared with the one before
+        if on_device:
+            found = _analysed_in_torch(frames, geometry, size, names)
+        else:
+            frames = frames if isinstance(frames, np.ndarray) else frames.detach().float().numpy()
+            found = _analysed(*_scaled(frames, geometry, size), names)
+        return {name: array[min(start, 1) :] for name, array in found.items()}
 
-    starts = range(0, len(pixels), step)
-    if cores == 1 or len(starts) == 1:
+    if on_device or cores == 1 or len(starts) == 1:
         parts = [chunk(start) for start in starts]
     else:
         with ThreadPoolExecutor(cores) as pool:
             parts = list(pool.map(chunk, starts))
-    rows, pictures = zip(*parts, strict=True)
-    return np.concatenate(rows), np.concatenate(pictures)
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def rows_on_device(pixels: Any, geometry: Geometry, names: Sequence[str]) -> tuple[Array, Array]:
-    """What `rows_on_cpu` gives, from torch, with two copies to the host for each chunk of frames."""
+def _analysed(thumbnails: Array, pictures: Array, names: Sequence[str]) -> dict[str, Array]:
+    scene = analyse(thumbnails)
+    found = {"camera": scene.camera, "cut": scene.cut, "drift": scene.drift, "colour": thumbnails, "pictures": pictures}
+    return found | {name: SIGNALS[name][0](scene) for name in names}
+
+
+def _analysed_in_torch(frames: Any, geometry: Geometry, size: tuple[int, int], names: Sequence[str]) -> dict[str, Any]:
     import torch
 
     from salicache.tensors import without_autocast
 
-    rows, pictures = [], []
-    size = _picture_size(pixels, geometry)
-    with torch.no_grad(), without_autocast(pixels.device):
-        for start in range(0, len(pixels), _DEVICE_CHUNK):
-            small = shrink(pixels[max(start - 1, 0) : start + _DEVICE_CHUNK].float(), SIZE)
-            rows.append(_rows(_denormalised(small, geometry), names).cpu().numpy()[min(start, 1) :])
-            grey = _denormalised(pixels[start : start + _DEVICE_CHUNK].float(), geometry).mean(1, keepdim=True)
-            grey = torch.nn.functional.interpolate(grey, size[::-1], mode="bilinear")[:, 0]
-            pictures.append((grey * 255).round().clamp(0, 255).byte().cpu().numpy())
-    return np.concatenate(rows), np.concatenate(pictures)
-
-
-def _rows(thumbnails: Array, names: Sequence[str]) -> Array:
-    scene = analyse(thumbnails)
-    parts = [scene.camera, scene.cut, scene.drift, *(SIGNALS[name][0](scene) for name in names), scene.colour]
-    return namespace(thumbnails).concatenate([part.reshape(len(thumbnails), -1) for part in parts], 1)
+    with torch.no_grad(), without_autocast(frames.device):
+        frames = frames.float()
+        grey = _denormalised(frames, geometry).mean(1, keepdim=True)
+        grey = torch.nn.functional.interpolate(grey, size[::-1], mode="bilinear")[:, 0] * 255
+        found = _analysed(_denormalised(shrink(frames, SIZE), geometry), grey.round().clamp(0, 255).byte(), names)
+        return {name: tensor.cpu().numpy() for name, tensor in found.items()}
 
 
 def _denormalised(small: Array, geometry: Geometry) -> Array:

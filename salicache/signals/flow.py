@@ -21,11 +21,10 @@ class FrameAnalysis:
     flow: Array  # (frames, 2, CELLS, CELLS): motion with the camera's taken out, in the same unit
     drift: Array  # (frames, 3, CELLS, CELLS): the signed difference that the camera's shift leaves
     residual: Array  # (frames, CELLS, CELLS): the absolute difference that dense flow leaves
-    cut: Array  # (frames,): 1 where the frame does not follow from the one before
+    cut: Array  # (frames,): True where the frame does not follow from the one before
 
 
 def analyse(colour: Array) -> FrameAnalysis:
-    xp = namespace(colour)
     grey = colour.mean(1)
     flow = _dense_flow(grey - grey.mean((1, 2))[:, None, None])  # a fade is not motion
     size = flow.shape[-1]
@@ -37,8 +36,7 @@ def analyse(colour: Array) -> FrameAnalysis:
     camera = median(flow.reshape(len(flow), 2, -1))
     shift = camera[..., None, None]
     drift = shrink(colour - warp(previous(colour), shift * SIZE), CELLS)
-    cut = xp.ones_like(variance) * ~follows
-    return FrameAnalysis(colour, grey, camera, shrink(flow - shift, CELLS), drift, shrink(error, CELLS), cut)
+    return FrameAnalysis(colour, grey, camera, shrink(flow - shift, CELLS), drift, shrink(error, CELLS), ~follows)
 
 
 def motion(scene: FrameAnalysis) -> Array:
@@ -48,7 +46,7 @@ def motion(scene: FrameAnalysis) -> Array:
 
 def change(scene: FrameAnalysis) -> Array:
     """What appears without moving, such as a light or a caption. A cut changes all, which favours no patch."""
-    return scene.residual * (1 - scene.cut)[:, None, None]
+    return scene.residual * ~scene.cut[:, None, None]
 
 
 def previous(frames: Array) -> Array:

@@ -106,9 +106,9 @@ def test_weights_follow_the_tiling():
 @pytest.mark.parametrize("frames", [clips.pan(20), clips.busy(), clips.still(1)], ids=["pan", "cuts", "one"])
 def test_the_torch_path_agrees_with_the_numpy_path(frames):
     pixels = torch.from_numpy(frames).permute(0, 3, 1, 2) / 127.5 - 1
-    on_device, on_cpu = (path(pixels, GEOMETRY, NAMES) for path in (signals.rows_on_device, signals.rows_on_cpu))
-    np.testing.assert_allclose(on_device[0], on_cpu[0], atol=0.01)
-    np.testing.assert_allclose(on_device[1], on_cpu[1], atol=2)
+    on_device, on_cpu = (signals.frame_arrays(pixels, GEOMETRY, NAMES, in_torch) for in_torch in (True, False))
+    for name in on_cpu:
+        np.testing.assert_allclose(on_device[name], on_cpu[name], atol=2 if name == "pictures" else 0.01)
 
 
 @given(
@@ -207,5 +207,5 @@ def test_saliency_finds_an_object_and_not_the_borders_of_a_ramp():
 
 def test_the_signals_never_wait_for_the_device():
     """A meta tensor has no values, so reading one on the host fails."""
-    rows = signals._rows(torch.empty(3, 3, signals.SIZE, signals.SIZE, device="meta"), list(signals.SIGNALS))
-    assert len(rows) == 3
+    found = signals._analysed(torch.empty(3, 3, signals.SIZE, signals.SIZE, device="meta"), None, NAMES)
+    assert [len(found[name]) for name in NAMES] == [3] * len(NAMES)

@@ -5,14 +5,15 @@ original position where the context allows, so stopping criteria, streamers, lab
 they do without us.
 """
 
-import functools
 import inspect
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial, wraps
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -66,32 +67,15 @@ def attached(pruner: Pruner, context: int | None = None) -> Iterator["Session"]:
     if hasattr(adapter.base, _MARK):
         raise InputError("This model is already inside salicache.pruning; leave that block before starting another.")
     session = Session(pruner, context or adapter.geometry.context)
-    with ExitStack() as stack:
-        stack.enter_context(_replaced(adapter.base, _MARK, session))
-        for owner, name, wrapper in (
-            (adapter.model, "generate", session._generate),
-            (adapter.base, "forward", session._forward),
-        ):
-            stock = getattr(owner, name)
-            stack.enter_context(_replaced(owner, name, functools.wraps(stock)(functools.partial(wrapper, stock))))
-        extend = adapter.language_model.register_forward_pre_hook(session._extend, with_kwargs=True)
-        stack.callback(extend.remove)
-        rotate = adapter.language_model.rotary_emb.register_forward_pre_hook(session._rotate, with_kwargs=True)
-        stack.callback(rotate.remove)
+    generate, forward = adapter.model.generate, adapter.base.forward
+    with (
+        patch.object(adapter.base, _MARK, session, create=True),
+        patch.object(adapter.model, "generate", wraps(generate)(partial(session._generate, generate))),
+        patch.object(adapter.base, "forward", wraps(forward)(partial(session._forward, forward))),
+        adapter.language_model.register_forward_pre_hook(session._extend, with_kwargs=True),
+        adapter.language_model.rotary_emb.register_forward_pre_hook(session._rotate, with_kwargs=True),
+    ):
         yield session
-
-
-@contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    earlier = vars(owner).get(name)
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        if earlier is None:
-            del vars(owner)[name]
-        else:
-            vars(owner)[name] = earlier
 
 
 class _Call(threading.local):

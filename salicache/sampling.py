@@ -52,7 +52,7 @@ def fit_video(
         return geometry.groups(frames) * geometry.tokens_per_frame(first.width, first.height, frames)
 
     def overflows(frames: int, keep: float) -> bool:
-        groups, size = geometry.groups(frames), fit_within(first.width, first.height, longest_side(geometry, frames))
+        groups, size = geometry.groups(frames), fit_within(first.width, first.height, _longest_side(geometry, frames))
         counts = TokenCounts(
             geometry.marker_tokens(groups, [first.duration_s] * groups), int(keep * all_tokens(frames))
         )
@@ -65,8 +65,7 @@ def fit_video(
     frames = most_frames(Options.keep if is_free else options.keep, _MOST_FPS)
     if is_free and sample == "even":  # a scan finds the events itself, so it needs no closer samples
         frames = max(frames, most_frames(_LEAST_KEEP, 1 / SPARSE_S))
-    count = frames_to_read(geometry, frames, sample)
-    video = read_video(source, count, max_side=longest_side(geometry, frames), **reading)
+    video = read_for(geometry, source, frames, **reading)
     if not is_free:
         return video, options
     # The markers are left out, since those of skipped frames will go. `pruning` then holds the video to the budget.
@@ -81,11 +80,12 @@ def glance(source: Source, frames: int, **reading: Any) -> Video:
         return read_video(source, frames, max_side=16, **reading)
 
 
-def frames_to_read(geometry: Geometry, frames: int, sample: str) -> int:
-    """How many frames to ask `read_video` for. One that a scan chose fills a whole group of the model's `frames`."""
-    return max(1, frames // geometry.frames_per_token) if sample == "change" else frames
+def read_for(geometry: Geometry, source: Source, frames: int, **reading: Any) -> Video:
+    """`read_video` for a model's `frames`, as large as it can use. One that a scan chose fills a whole group."""
+    count = max(1, frames // geometry.frames_per_token) if reading.get("sample") == "change" else frames
+    return read_video(source, count, max_side=_longest_side(geometry, frames), **reading)
 
 
-def longest_side(geometry: Geometry, frames: int) -> int:
+def _longest_side(geometry: Geometry, frames: int) -> int:
     """The `max_side` that loses nothing that the model would see in a video of this many frames."""
     return max(LONGEST_SIDE, *geometry.input_size(*_LARGEST, frames))

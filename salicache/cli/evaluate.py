@@ -91,7 +91,7 @@ def command(
     def videos() -> Iterator[tuple[str, "Video"]]:
         for number, path in enumerate(paths, 1):
             common.progress(f"[{number}/{len(paths)}] {path}")
-            yield path, reader.read(path, geometry, chosen).video
+            yield path, reader.read(path, geometry, chosen)[0]
 
     model, processor = load_model(model_name, device, dtype)
     compared = methods(options, ablate, {name: PRESETS[name] for name in also})

@@ -78,10 +78,11 @@ def command(path: str, model: str, reader: VideoReader, overlay: Path | None, as
     if as_json:
         common.print_json(figures)
         return
-    length = f"{reader.start_s or 0:.1f} to " * bool(reader.start_s or reader.end_s) + f"{video.duration_s:.1f} s"
+    start_s, end_s = reader.arguments.get("start_s", 0), reader.arguments.get("end_s")
+    length = f"{start_s:.1f} to " * bool(start_s or end_s) + f"{video.duration_s:.1f} s"
     click.echo(f"{path}: {video.width}x{video.height}, {length}, for {model} (derived from its shape)")
     click.echo(f"  Frames         {count} sampled, {figures['frames_encoded']} encoded")
-    if reader.sample == "change" and count <= _MOST_LISTED:
+    if reader.arguments["sample"] == "change" and count <= _MOST_LISTED:
         click.echo(f"  Times          {' '.join(f'{time_s:.1f}' for time_s in video.timestamps_s)} s")
     if count <= _MOST_LISTED:
         click.echo(f"  Frame quotas   {' '.join(map(str, figures['kept_per_frame']))}")

@@ -4,10 +4,9 @@ import functools
 import re
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
     from salicache.video import Video
 
 _PROGRESS_EVERY_S = 2
+_ARGUMENTS = ("sample", "start_s", "end_s", "fps")  # of `read_video`, each set by one flag
 
 
 def _seconds(context: click.Context, parameter: click.Parameter, value: str | None) -> float | None:
@@ -50,72 +50,44 @@ _LIMITS = {
 }
 
 
-class SampledVideo(NamedTuple):
-    """A video as a command has read it, the options to prune it with, and the codes of any warnings."""
-
-    video: "Video"
-    options: Options
-    warnings: list[str]
-
-
 @dataclass(frozen=True)
 class VideoReader:
     """The flags that say which frames to read."""
 
     frames: int | None  # None for as many as fit
-    sample: str
-    start_s: float | None
-    end_s: float | None
-    fps: float | None
-    limits: dict[str, Any]
+    arguments: dict[str, Any]  # those of `read_video` that were given
 
-    def read(self, path: str, geometry: Geometry, chosen: Mapping[str, Any], text_tokens: int = 0) -> SampledVideo:
-        """Reads frames as large as the model can use. `chosen` are the arguments of `resolve_options`."""
-        from salicache.sampling import fit_video, frames_to_read, longest_side
-        from salicache.video import SparseSamplesWarning, read_video
+    def read(
+        self, path: str, geometry: Geometry, chosen: Mapping[str, Any], text_tokens: int = 0
+    ) -> tuple["Video", Options, list[str]]:
+        """The video, the options to prune it with, and the codes of any warnings. `chosen` go to `resolve_options`."""
+        from salicache.sampling import fit_video, read_for
+        from salicache.video import SparseSamplesWarning
 
-        with self._reading(path) as (reading, caught):
+        self._check_fps(path)
+        reading = self.arguments | {"progress": _Progress()}
+        with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
             if self.frames is None:
                 video, options = fit_video(path, geometry, text_tokens=text_tokens, **chosen, **reading)
             else:
-                count, side = frames_to_read(geometry, self.frames, self.sample), longest_side(geometry, self.frames)
-                video, options = read_video(path, count, max_side=side, **reading), resolve_options(**chosen)
+                video, options = read_for(geometry, path, self.frames, **reading), resolve_options(**chosen)
         for warning in caught:
             common.progress(f"Warning: {warning.message}")
         codes = ["samples_sparse" for warning in caught if warning.category is SparseSamplesWarning]
-        return SampledVideo(video.grouped(geometry.frames_per_token), options, codes)
+        return video.grouped(geometry.frames_per_token), options, codes
 
     def check(self, path: str) -> None:
         """Refuses a video that cannot be read, as cheaply as that can be told."""
         from salicache.sampling import glance
 
-        with self._reading(path) as (reading, _):
-            glance(path, self.frames or 1, **reading)
+        self._check_fps(path)
+        glance(path, self.frames or 1, **self.arguments)
 
-    @contextmanager
-    def _reading(self, path: str) -> Iterator[tuple[dict[str, Any], list[warnings.WarningMessage]]]:
-        """Gives `read_video`'s arguments and collects its warnings. A limit's error comes out naming its flag."""
-        from salicache.video import Limits
+    def _check_fps(self, path: str) -> None:
         from salicache.video.images import is_video_file
 
-        if self.fps is not None and is_video_file(path):
+        if "fps" in self.arguments and is_video_file(path):
             raise InputError(f"--fps times a folder of images, and {path!r} has its own clock; use --frames instead.")
-        defaults: dict[str, Any] = {"timeout_s": None} if self.sample == "change" or self.frames is None else {}
-        reading = {
-            "limits": Limits(**defaults | self.limits),
-            "fps": 1.0 if self.fps is None else self.fps,
-            "sample": self.sample,
-            "start_s": self.start_s,
-            "end_s": self.end_s,
-            "progress": _Progress(),
-        }
-        try:
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always", UserWarning)
-                yield reading, caught
-        except LimitError as error:
-            part = ", or read a part with --start and --end" if error.limit in ("max_duration_s", "max_frames") else ""
-            raise InputError(f"{error.fact}; raise {_LIMITS[error.limit][0]}{part}.") from None
 
 
 class _Progress:
@@ -152,10 +124,18 @@ def reader_options(default_frames: int) -> Callable[[Callable[..., None]], Calla
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
-        def with_reader(**given: Any) -> None:
+        def with_reader(frames: int | None, **given: Any) -> None:
+            from salicache.video import Limits
+
             limits = {name: value for name in _LIMITS if (value := given.pop(name)) is not None}
-            fields = {name: given.pop(name) for name in ("frames", "sample", "start_s", "end_s", "fps")}
-            command(reader=VideoReader(**fields, limits=limits), **given)
+            arguments = {name: value for name in _ARGUMENTS if (value := given.pop(name)) is not None}
+            if arguments["sample"] == "change" or frames is None:
+                limits.setdefault("timeout_s", None)
+            try:
+                command(reader=VideoReader(frames, arguments | {"limits": Limits(**limits)}), **given)
+            except LimitError as error:
+                part = ", or read a part with --start and --end" * (error.limit in ("max_duration_s", "max_frames"))
+                raise InputError(f"{error.fact}; raise {_LIMITS[error.limit][0]}{part}.") from None
 
         decorated: Callable[..., None] = options(with_reader)
         return decorated

@@ -25,9 +25,9 @@ _BACKEND_VARIABLE = "VLLM_VIDEO_LOADER_BACKEND"
 @click.command("serve", short_help="Serve a model in vLLM.", context_settings={"ignore_unknown_options": True})
 @click.argument("model")
 @click.option("--keep", type=float, help="Ceiling on the share of each video's tokens.  [default: 0.25]")
-@click.option("--max-video-tokens", type=click.IntRange(1), help="Ceiling on each video's tokens.")
+@click.option("--max-video-tokens", "max_tokens", type=click.IntRange(1), help="Ceiling on each video's tokens.")
 @click.option("--kv-budget", metavar="SIZE", help="Ceiling on each video's KV cache, such as 64MiB.")
-@click.option("--per-request", is_flag=True, help="Let a request set its own budget.")
+@click.option("--per-request", is_flag=True, default=None, help="Let a request set its own budget.")
 @click.option(
     "--decoder",
     type=click.Choice(["auto", "cpu", "vllm"]),
@@ -36,23 +36,13 @@ _BACKEND_VARIABLE = "VLLM_VIDEO_LOADER_BACKEND"
 )
 @click.option("--dry-run", is_flag=True, help="Print the vLLM command and stop.")
 @click.argument("vllm_arguments", nargs=-1, type=click.UNPROCESSED)
-def command(
-    model: str,
-    keep: float | None,
-    max_video_tokens: int | None,
-    kv_budget: str | None,
-    per_request: bool,
-    decoder: str,
-    dry_run: bool,
-    vllm_arguments: tuple[str, ...],
-) -> None:
+def command(model: str, decoder: str, dry_run: bool, vllm_arguments: tuple[str, ...], **given: Any) -> None:
     """Serve a LLaVA or Qwen-VL video MODEL in vLLM, with pruning. Other options go to `vllm serve`."""
     if model.startswith("-"):
         raise InputError(f"The model is {model!r}; give the model first, and vLLM's options after it.")
-    given = {"keep": keep, "max_tokens": max_video_tokens, "kv_budget": kv_budget, "per_request": per_request or None}
     settings = {name: value for name, value in given.items() if value is not None}
     arguments = serve_arguments(model, settings, vllm_arguments, decoder)
-    if per_request and _has_trust_flag():
+    if given["per_request"] and _has_trust_flag():
         arguments.append(_TRUST_FLAG)
     if dry_run:
         click.echo(shlex.join(["vllm", *arguments]))
@@ -61,9 +51,7 @@ def command(
     os.execv(sys.executable, [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", *arguments])
 
 
-def serve_arguments(
-    model: str, settings: dict[str, Any], vllm_arguments: Sequence[str], decoder: str = "auto"
-) -> list[str]:
+def serve_arguments(model: str, settings: dict[str, Any], vllm_arguments: Sequence[str], decoder: str) -> list[str]:
     """The arguments of `vllm serve`. It keeps only the last of a repeated option, so ours join the user's."""
     geometry = model_geometry(model)
     family = FAMILIES[geometry.family]

@@ -1,6 +1,7 @@
 """The model `salicache` for lmms-eval, which finds `MANIFEST` through an entry point."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 from lmms_eval.api.model import lmms
@@ -10,7 +11,7 @@ from tqdm import tqdm
 import salicache
 from salicache.cli.common import DEFAULT_MODEL
 from salicache.errors import InputError
-from salicache.sampling import frames_to_read, longest_side
+from salicache.sampling import read_for
 
 MANIFEST = ModelManifest("salicache", simple_class_path=f"{__name__}.PrunedModel")
 
@@ -35,10 +36,9 @@ class PrunedModel(lmms):  # type: ignore[misc]
         if str(batch_size) != "1":
             raise InputError(f"batch_size is {batch_size}; salicache answers one question at a time, so give 1.")
         self._options = salicache.resolve_options(preset, **changes)
+        limits = salicache.Limits(max_duration_s=None, timeout_s=None)  # one video must not end a run
         geometry = salicache.model_geometry(pretrained)
-        side, frames = longest_side(geometry, frames), frames_to_read(geometry, frames, sample)
-        self._reading: dict[str, Any] = {"frames": frames, "sample": sample, "max_side": side}
-        self._reading["limits"] = salicache.Limits(max_duration_s=None, timeout_s=None)  # one video must not end a run
+        self._read = partial(read_for, geometry, frames=frames, sample=sample, limits=limits)
         self._model, self._processor = load_model(pretrained, device, dtype)
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
@@ -50,7 +50,7 @@ class PrunedModel(lmms):  # type: ignore[misc]
             if not visuals or (paths and len(visuals) > 1):
                 raise InputError(f"Question {number} of {task} does not have one video; choose a task about videos.")
             if not paths or paths != last:  # a video's questions usually follow one another
-                video, last = salicache.read_video(paths[0] if paths else visuals, **self._reading), paths
+                video, last = self._read(paths[0] if paths else visuals), paths
             answers.append(self._answer(video, question, settings))
         return answers
 

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from salicache.options import PRESETS, Options, parse_size, resolve_options
     from salicache.planning import Plan, plan_video
     from salicache.sampling import fit_video
-    from salicache.selection import Selection, select_tokens
+    from salicache.selection import select_tokens
+    from salicache.selection.ranking import Selection
     from salicache.stream import Stream
     from salicache.video import Limits, Video, iter_frames, read_video
 
@@ -49,28 +50,19 @@ __all__ = [
     "select_tokens",
 ]
 
-_MODULES = {
-    "cache": ("kv_bytes",),
-    "chat": ("prepare_inputs",),
-    "families": ("model_geometry",),
-    "geometry": ("Geometry",),
-    "hook": ("Report", "Session", "pruning"),
-    "options": ("PRESETS", "Options", "parse_size", "resolve_options"),
-    "planning": ("Plan", "plan_video"),
-    "sampling": ("fit_video",),
-    "selection": ("Selection", "select_tokens"),
-    "stream": ("Stream",),
-    "video": ("Limits", "Video", "iter_frames", "read_video"),
-}
+# Where a name is looked for, in order: each module needs the libraries of those before it.
+_WITHOUT_TORCH = ("options", "geometry", "families", "video", "planning", "sampling")
+_MODULES = (*_WITHOUT_TORCH, "selection", "cache", "chat", "hook", "stream")
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _MODULES.items():
-        if name in names:
-            try:
-                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-            except ModuleNotFoundError as error:
-                raise ModuleNotFoundError(install_hint(error) or str(error), name=error.name) from None
+    for module in _MODULES if name in __all__ else ():
+        try:
+            found = vars(importlib.import_module(f"{__name__}.{module}"))
+        except ModuleNotFoundError as error:
+            raise ModuleNotFoundError(install_hint(error) or str(error), name=error.name) from None
+        if name in found:
+            return found[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -79,21 +79,21 @@ class CacheSizer:
     def allows(self, rows: Sequence[TokenCounts]) -> bool:
         return self._refusal(rows) is None
 
-    def fit(self, rows: Sequence[TokenCounts]) -> list[int]:
-        """The visual tokens that each row may keep. The longest rows are cut first, since a batch is padded."""
+    def fit(self, rows: list[TokenCounts]) -> list[TokenCounts]:
+        """The rows, with the visual tokens that each may keep. The longest are cut first, since a batch is padded."""
 
         def cut(length: int) -> list[TokenCounts]:
             return [replace(row, visual=min(row.visual, max(row.videos, length - row.text))) for row in rows]
 
         low, high = 0, max(row.text + row.visual for row in rows)
         if self.allows(rows):
-            return [row.visual for row in rows]
+            return rows
         if refusal := self._refusal(cut(low)):
             raise refusal
         while high - low > 1:
             middle = (low + high) // 2
             low, high = (middle, high) if self.allows(cut(middle)) else (low, middle)
-        return [row.visual for row in cut(low)]
+        return cut(low)
 
     def _refusal(self, rows: Sequence[TokenCounts]) -> BudgetError | None:
         for budget, size, unit in (

@@ -35,7 +35,7 @@ class PrunedLayer(DynamicLayer):
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
         self.layout = layout
         self.blocks: list[PackedBlock] = []
-        self.owns_mask = False  # true of the first layer, so that the shared mask is changed once
+        self.owns_layout = False  # true of the first layer, so that the shared layout is changed once
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         layout = self.layout
@@ -89,12 +89,9 @@ class PrunedLayer(DynamicLayer):
             return
         self.keys, self.values = (change(states, 0) for states in self._plain())
         self.blocks = [block.map(lambda tensor: change(tensor, 1)) for block in self.blocks]
-        if self.owns_mask and self.layout.mask is not None:
-            self.layout.mask = change(self.layout.mask, 0)
-        if self.owns_mask and self.layout.rope_deltas is not None:
-            self.layout.rope_deltas = change(self.layout.rope_deltas, 0)
-        if self.owns_mask and isinstance(self.layout.closed_gaps, Tensor):
-            self.layout.closed_gaps = change(self.layout.closed_gaps, 0)
+        for name in ("mask", "rope_deltas", "closed_gaps") if self.owns_layout else ():
+            if isinstance(by_row := getattr(self.layout, name), Tensor):
+                setattr(self.layout, name, change(by_row, 0))
 
     def _plain(self) -> tuple[Tensor, Tensor]:
         assert self.keys is not None and self.values is not None
@@ -143,7 +140,7 @@ def adopt(cache: Any, layers: int) -> CacheLayout:
     for old, new in zip(earlier, pruned, strict=False):
         if old.get_seq_length():
             new.update(old.keys, old.values)
-    pruned[0].owns_mask = True
+    pruned[0].owns_layout = True
     cache.layers, cache.layer_class_to_replicate = pruned, None
     return layout
 

@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Sequence
-from fractions import Fraction
 from pathlib import Path
 
 import cv2
@@ -113,12 +112,10 @@ def _sheet(panels: list[Frame], legend: str) -> Frame:
 def _encode(target: Path, panels: list[Frame]) -> None:
     import av
 
-    codec, pixel_format = _CODECS[target.suffix.lower()]
+    (codec, pixel_format), (height, width, _) = _CODECS[target.suffix.lower()], panels[0].shape
     with target.open("wb") as file, av.open(file, "w", format=target.suffix.lower()[1:]) as container:
-        stream = container.add_stream(codec, rate=Fraction(_FRAMES_A_SECOND))
+        stream = container.add_stream(codec, _FRAMES_A_SECOND, width=width, height=height, pix_fmt=pixel_format)
         assert isinstance(stream, av.VideoStream)
-        stream.codec_context.height, stream.codec_context.width = panels[0].shape[:2]
-        stream.codec_context.pix_fmt = pixel_format
         for panel in panels:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(panel, format="rgb24")))
         container.mux(stream.encode())

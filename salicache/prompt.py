@@ -119,18 +119,15 @@ def shorten(pruner: Pruner, prompts: Prompts, embeddings: Tensor, sizer: CacheSi
 
 def _fit_plans(plans: list[Plan], clips: Sequence[PromptVideo], text: Ids, sizer: CacheSizer) -> list[TokenCounts]:
     """Limits the plans in place to what the budget allows, and returns each row's counts."""
-    members = [[index for index, clip in enumerate(clips) if clip.row == row] for row in range(len(text))]
-    wanted = [[plans[index].tokens_after for index in indices] for indices in members]
-    allowed = sizer.fit(
-        [TokenCounts(int(count), sum(asked), len(asked)) for count, asked in zip(text, wanted, strict=True)]
-    )
-    for indices, asked, total in zip(members, wanted, allowed, strict=True):
-        beyond_one = np.array(asked, int) - 1
-        for index, extra in zip(indices, apportion(total - len(asked), beyond_one, beyond_one), strict=True):
+    owners, wanted = np.array([clip.row for clip in clips]), np.array([plan.tokens_after for plan in plans], int)
+    members = [np.flatnonzero(owners == row) for row in range(len(text))]
+    rows = [TokenCounts(int(count), int(wanted[own].sum()), len(own)) for count, own in zip(text, members, strict=True)]
+    rows = sizer.fit(rows)
+    for own, row in zip(members, rows, strict=True):
+        beyond_one = wanted[own] - 1
+        for index, extra in zip(own, apportion(row.visual - row.videos, beyond_one, beyond_one), strict=True):
             plans[index] = plans[index].limited(1 + extra)
-    return [
-        TokenCounts(int(count), total, len(asked)) for count, total, asked in zip(text, allowed, wanted, strict=True)
-    ]
+    return rows
 
 
 def _packing(

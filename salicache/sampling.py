@@ -70,7 +70,7 @@ def fit_video(
         return video, options
     # The markers are left out, since those of skipped frames will go. `pruning` then holds the video to the budget.
     tokens = all_tokens(len(video.frames) * (span if video.scattered else 1))
-    return video, replace(options, keep=sizer.fit([TokenCounts(0, tokens)])[0] / tokens)
+    return video, replace(options, keep=sizer.fit([TokenCounts(0, tokens)])[0].visual / tokens)
 
 
 def glance(source: Source, frames: int, **reading: Any) -> Video:

@@ -54,7 +54,7 @@ class Stream:
         self._sizer = CacheSizer(
             geometry, self.options.within(geometry.context), model.dtype.itemsize, answer_tokens=_ROOM_TO_ASK
         )
-        self._room(2, 2)  # refuses a budget that is too small now, not hours later
+        self._sizer.fit([self._counts(2, 1)])  # refuses a budget that is too small now, not hours later
         self._most_moments = moments
         self._moments: list[Moment] = []
         self._previous: Frame | None = None
@@ -116,22 +116,18 @@ class Stream:
         inputs = prepare_inputs(self._adapter.model, self._processor, video, "")
         return self._adapter.find(inputs["input_ids"].cpu().numpy(), 0, inputs)[0][0]
 
-    def _room(self, moments: int, wanted: int) -> int:
-        """The visual tokens that the budget leaves beside the markers of this many moments."""
-        return self._sizer.fit([TokenCounts(self._adapter.geometry.marker_tokens(moments), wanted, moments)])[0]
-
-    def _holds(self, moments: int) -> bool:
-        """Whether the budget and the model's context leave this many moments enough tokens each."""
-        rows = [TokenCounts(self._adapter.geometry.marker_tokens(moments), moments * _FEWEST_TOKENS)]
-        return moments <= 2 or (moments <= self._most_moments and self._sizer.allows(rows))
+    def _counts(self, moments: int, tokens_each: int) -> TokenCounts:
+        return TokenCounts(self._adapter.geometry.marker_tokens(moments), moments * tokens_each, moments)
 
     def _remember(self, moment: Moment) -> None:
         self.frames_encoded += 1
         tokens, hidden = len(moment.cells), self._adapter.geometry.hidden
         self._centre = self._centre + (moment.features.float().mean(0) - self._centre) / min(self.frames_encoded, 256)
         moments = [*self._moments, moment]
-        count = len(moments) - (not self._holds(len(moments)))
-        each = self._room(count, count * self.options.ceiling(tokens)) // count
+        count = len(moments)
+        if count > 2 and (count > self._most_moments or not self._sizer.allows([self._counts(count, _FEWEST_TOKENS)])):
+            count -= 1
+        each = self._sizer.fit([self._counts(count, self.options.ceiling(tokens))])[0].visual // count
         if count < len(moments):
             at = pair_to_join(moments)
             moments[at : at + 2] = [

@@ -69,16 +69,13 @@ def command(
     figures = {
         "answer": processor.decode(sequences[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip(),
         "model": model_name,
-        "frames": len(video.frames),
         "keep": options.keep,
-        "timestamps_s": video.timestamps_s,
-        "kept_per_frame": common.per_frame(counts, len(video.frames), geometry.frames_per_token),
+        **common.frame_figures(video, counts, geometry.frames_per_token),
         "tokens_before": report.tokens_before,
         "tokens_after": report.tokens_after,
         "kv_bytes_before": report.kv_bytes_before,
         "kv_bytes_after": report.kv_bytes_after,
         "kv_dtype": report.kv_dtype,
-        "decoder": video.decoder,
         "warnings": warnings,
         "source": "measured",
     }

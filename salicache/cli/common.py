@@ -73,10 +73,11 @@ def print_json(figures: Mapping[str, Any]) -> None:
     click.echo(json.dumps(figures, indent=2, allow_nan=False))
 
 
-def per_frame(counts: Sequence[int], frames: int, span: int) -> list[int]:
-    """The tokens of each frame, from the count of each group of `span` frames that share their tokens."""
-    sizes = [min(span, frames - start) for start in range(0, frames, span)]
-    return [(count + size - 1 - at) // size for count, size in zip(counts, sizes, strict=True) for at in range(size)]
+def frame_figures(video: Any, counts: Sequence[int], span: int) -> dict[str, Any]:
+    """What `prune` and `ask` say of the frames. `counts` are of each group of `span` frames that share their tokens."""
+    sizes = [min(span, len(video.frames) - start) for start in range(0, len(video.frames), span)]
+    kept = [(count + size - 1 - at) // size for count, size in zip(counts, sizes, strict=True) for at in range(size)]
+    return {"frames": len(kept), "timestamps_s": video.timestamps_s, "kept_per_frame": kept, "decoder": video.decoder}
 
 
 def warn_of_context(positions: int, context: int) -> list[str]:

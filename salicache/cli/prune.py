@@ -44,22 +44,20 @@ def command(path: str, model: str, reader: VideoReader, overlay: Path | None, as
     labelled = [times_s[frame] for frame in plan.labelled_frames(options)]
     markers, all_markers = (geometry.marker_tokens(len(each), each) for each in (labelled, times_s))
     sizer = CacheSizer(geometry, options)
-    plan = plan.limited(sizer.fit([TokenCounts(markers, plan.tokens_after)])[0])
-    rows = [TokenCounts(markers, plan.tokens_after)]
+    rows = sizer.fit([TokenCounts(markers, plan.tokens_after)])
+    plan = plan.limited(rows[0].visual)
     positions = geometry.positions(video.width, video.height, count)
     positions = min(positions, max(markers + plan.tokens_after, geometry.context or positions))
     packed = [f"int{bits}" for bits, _ in tiers(rows, options) if bits < 16] if options.bits else []
     figures = {
         "model": model,
-        "frames": count,
         "keep": options.keep,
         "width": video.width,
         "height": video.height,
         "duration_s": video.duration_s,
-        "timestamps_s": video.timestamps_s,
         "tokens_per_frame": plan.weights.shape[1],
         "frames_per_token": span,
-        "kept_per_frame": common.per_frame(plan.quotas, count, span),
+        **common.frame_figures(video, plan.quotas, span),
         "frames_encoded": sum(min(span, count - group * span) for group in plan.encoded_frames),
         "marker_tokens": markers,
         "tokens_before": plan.tokens_before,
@@ -68,7 +66,6 @@ def command(path: str, model: str, reader: VideoReader, overlay: Path | None, as
         "kv_bytes_after": sizer.bytes(rows),
         "kv_dtype": "+".join(["float16", *packed]),
         "positions": positions,
-        "decoder": video.decoder,
         "warnings": warnings + common.warn_of_context(positions, geometry.context),
         "source": "derived",
     }

@@ -65,7 +65,7 @@ class VideoReader:
         from salicache.video import SparseSamplesWarning
 
         self._check_fps(path)
-        reading = self.arguments | {"progress": _Progress()}
+        reading = dict(self.arguments, progress=_Progress())
         with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
             if self.frames is None:
                 video, options = fit_video(path, geometry, text_tokens=text_tokens, **chosen, **reading)
@@ -102,7 +102,7 @@ class _Progress:
 
 def reader_options(default_frames: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """A decorator that adds the flags for reading a video, and gives the command one `reader` in their place."""
-    options: Callable[[Any], Any] = common.together(
+    return common.together(
         click.option(
             "--frames",
             metavar="N|auto",
@@ -120,24 +120,23 @@ def reader_options(default_frames: int) -> Callable[[Callable[..., None]], Calla
         click.option("--end", "end_s", **_TIME, help="Read up to this time."),
         click.option("--fps", type=float, help="The frame rate of a folder of images.  [default: 1]"),
         *(click.option(flag, name, **kind, help=text) for name, (flag, kind, text) in _LIMITS.items()),
+        _with_reader,
     )
 
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(command)
-        def with_reader(frames: int | None, **given: Any) -> None:
-            from salicache.video import Limits
 
-            limits = {name: value for name in _LIMITS if (value := given.pop(name)) is not None}
-            arguments = {name: value for name in _ARGUMENTS if (value := given.pop(name)) is not None}
-            if arguments["sample"] == "change" or frames is None:
-                limits.setdefault("timeout_s", None)
-            try:
-                command(reader=VideoReader(frames, arguments | {"limits": Limits(**limits)}), **given)
-            except LimitError as error:
-                part = ", or read a part with --start and --end" * (error.limit in ("max_duration_s", "max_frames"))
-                raise InputError(f"{error.fact}; raise {_LIMITS[error.limit][0]}{part}.") from None
+def _with_reader(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def with_reader(frames: int | None, **given: Any) -> None:
+        from salicache.video import Limits
 
-        decorated: Callable[..., None] = options(with_reader)
-        return decorated
+        limits = {name: value for name in _LIMITS if (value := given.pop(name)) is not None}
+        arguments = {name: value for name in _ARGUMENTS if (value := given.pop(name)) is not None}
+        if arguments["sample"] == "change" or frames is None:
+            limits.setdefault("timeout_s", None)
+        try:
+            command(reader=VideoReader(frames, arguments | {"limits": Limits(**limits)}), **given)
+        except LimitError as error:
+            part = ", or read a part with --start and --end" if error.limit in ("max_duration_s", "max_frames") else ""
+            raise InputError(f"{error.fact}; raise {_LIMITS[error.limit][0]}{part}.") from None
 
-    return decorate
+    return with_reader

@@ -53,7 +53,8 @@ class Qwen3Adapter(QwenAdapter):
 
 def _geometry(config: Mapping[str, Any]) -> Geometry:
     vision = config["vision_config"]
-    shape = native_shape(config, 2, vision["depth"]) | {"markers_per_frame": _LABEL_TOKENS, "markers_per_video": 2}
+    shape = native_shape(config, 2, vision["depth"])
+    shape |= {"markers_per_frame": _LABEL_TOKENS, "markers_per_video": 2}
     return Qwen3Geometry("qwen3_vl", side=1, hidden=vision["out_hidden_size"], pixels=_PIXELS, **shape)
 
 

@@ -44,7 +44,7 @@ class SmolVLMAdapter(Adapter):
         starts = [_frame_starts(row, np.flatnonzero(row == token)[:: grid.tokens]) - start for row in ids]
         frames = [image for image in images if image.columns[0] in starts[image.row]]
         stills = [image for image in images if image.columns[0] not in starts[image.row]]
-        features = self.encode(clip(stills), range(len(stills))) if stills else []
+        features = list(self.encode(clip(stills), range(len(stills)))) if stills else []
         fixed = [FixedEmbeddings(image.row, image.columns, each) for image, each in zip(stills, features, strict=True)]
         return [clip(run) for run in runs(frames, _LONGEST_LABEL)], fixed
 

@@ -18,7 +18,7 @@ import transformers
 import salicache
 from salicache.cli.common import DEFAULT_MODEL
 from salicache.evaluation.agreement import AgreementEval, score_method
-from salicache.evaluation.methods import methods
+from salicache.evaluation.methods import UNPRUNED, methods
 from salicache.loading import load_model
 from salicache.sampling import LONGEST_SIDE
 
@@ -53,10 +53,11 @@ def main():
     for path in arguments.clips:
         video, tables = (tower_tables if arguments.partial_tower else pruning_tables)(path)
         comparison = AgreementEval(model, processor, video, QUESTION, NEW_TOKENS)
+        reference = comparison.run(UNPRUNED)["unpruned"]
         for table, compared in tables.items():
             comparison.writes_answers = table == "presets"
             for method, trial in comparison.run(compared).items():
-                scores[table, method].append((trial, comparison.unpruned))
+                scores[table, method].append((trial, reference))
         results["clips"].append(path.name)
         for (table, method), pairs in scores.items():
             clips, references = zip(*pairs, strict=True)

@@ -1,10 +1,10 @@
 """`salicache eval`: scoring pruning beside baselines with as many tokens."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -12,13 +12,8 @@ from salicache.cli import common
 from salicache.cli.reading import VideoReader, reader_options
 from salicache.errors import InputError
 from salicache.evaluation.questions import Question, read_questions, score
-from salicache.options import PRESETS, Options, resolve_options
+from salicache.options import PRESETS, resolve_options
 
-if TYPE_CHECKING:
-    from salicache.video import Video
-
-_Videos = Iterator[tuple[str, "Video"]]
-_Methods = Mapping[str, Options | None]
 _ACCURACY_COLUMNS = {
     "visual_tokens": ("tokens", "{:,.0f}"),
     "right": ("right", "{:,}"),
@@ -85,20 +80,23 @@ def command(
     geometry = common.checked_geometry(model_name, options)
 
     common.progress(f"Loading {model_name}")
-    from salicache.evaluation.methods import methods
+    from salicache.evaluation.accuracy import AccuracyEval
+    from salicache.evaluation.methods import UNPRUNED, methods
     from salicache.loading import load_model
 
-    def videos() -> Iterator[tuple[str, "Video"]]:
-        for number, path in enumerate(paths, 1):
-            common.progress(f"[{number}/{len(paths)}] {path}")
-            yield path, reader.read(path, geometry, chosen)[0]
-
     model, processor = load_model(model_name, device, dtype)
-    compared = methods(options, ablate, {name: PRESETS[name] for name in also})
-    if questions:
-        figures = _accuracy(model, processor, videos(), compared, questions, max_new_tokens)
-    else:
-        figures = _agreement(model, processor, videos(), compared, question, max_new_tokens)
+    compared, clips = UNPRUNED | methods(options, ablate, {name: PRESETS[name] for name in also}), []
+    for number, path in enumerate(paths, 1):
+        common.progress(f"[{number}/{len(paths)}] {path}")
+        video, own = reader.read(path, geometry, chosen)[0], [each for each in questions if each.video == path]
+        if questions:
+            trials = AccuracyEval(model, processor, video, own, max_new_tokens).run(compared)
+        else:
+            from salicache.evaluation.agreement import AgreementEval  # only this needs the `eval` extra
+
+            trials = AgreementEval(model, processor, video, question, max_new_tokens).run(compared)
+        clips.append({"video": path, "methods": trials})
+    figures = _accuracy(clips, questions) if questions else _agreement(clips, question)
     if not as_json:
         _print_table(figures["methods"], _ACCURACY_COLUMNS if questions else _AGREEMENT_COLUMNS)
         return
@@ -109,37 +107,22 @@ def command(
     common.print_json({"version": 1, "source": "measured", **settings, **figures})
 
 
-def _accuracy(
-    model: Any, processor: Any, videos: _Videos, compared: _Methods, questions: list[Question], max_new_tokens: int
-) -> dict[str, Any]:
-    from salicache.evaluation.accuracy import AccuracyEval
-
-    compared = {"unpruned": Options(keep=1.0), **compared}
-    asked, trials = [], []
-    for path, video in videos:
-        own = [each for each in questions if each.video == path]
-        trials.append(AccuracyEval(model, processor, video, own, max_new_tokens).run(compared))
-        asked += own
-    replies = {name: [reply for each in trials for reply in each[name]["replies"]] for name in compared}
+def _accuracy(clips: list[dict[str, Any]], questions: list[Question]) -> dict[str, Any]:
+    asked, names = [each for clip in clips for each in questions if each.video == clip["video"]], clips[0]["methods"]
+    replies = {name: [reply for clip in clips for reply in clip["methods"][name]["replies"]] for name in names}
     scores = score(asked, replies)
-    for name in compared:
-        scores[name]["visual_tokens"] = fmean(each[name]["visual_tokens"] for each in trials)
-    rows = [asdict(each) | {"replies": {name: replies[name][at] for name in compared}} for at, each in enumerate(asked)]
+    for name in names:
+        scores[name]["visual_tokens"] = fmean(clip["methods"][name]["visual_tokens"] for clip in clips)
+    rows = [asdict(each) | {"replies": {name: replies[name][at] for name in names}} for at, each in enumerate(asked)]
     return {"methods": scores, "questions": rows}
 
 
-def _agreement(
-    model: Any, processor: Any, videos: _Videos, compared: _Methods, question: str, max_new_tokens: int
-) -> dict[str, Any]:
-    from salicache.evaluation.agreement import AgreementEval, score_method
+def _agreement(clips: list[dict[str, Any]], question: str) -> dict[str, Any]:
+    from salicache.evaluation.agreement import score_method
 
-    clips: list[dict[str, Any]] = []
-    for path, video in videos:
-        evaluation = AgreementEval(model, processor, video, question, max_new_tokens)
-        clips.append({"video": path, "methods": {"unpruned": evaluation.unpruned, **evaluation.run(compared)}})
-    references = [clip["methods"]["unpruned"] for clip in clips]
-    scores = {name: score_method([clip["methods"][name] for clip in clips], references) for name in compared}
-    return {"question": question, "methods": scores, "unpruned": score_method(references, references), "clips": clips}
+    trials = {name: [clip["methods"][name] for clip in clips] for name in clips[0]["methods"]}
+    scores = {name: score_method(own, trials["unpruned"]) for name, own in trials.items()}
+    return {"question": question, "unpruned": scores.pop("unpruned"), "methods": scores, "clips": clips}
 
 
 def _print_table(scores: Mapping[str, Mapping[str, Any]], columns: Mapping[str, tuple[str, str]]) -> None:

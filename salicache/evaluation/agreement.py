@@ -12,12 +12,11 @@ from salicache.cache import kv_bytes
 from salicache.chat import prepare_inputs
 from salicache.evaluation.conversation import Conversation
 from salicache.evaluation.methods import Evaluation, Trial
-from salicache.options import Options
 from salicache.video import Video
 
 
 class AgreementEval(Evaluation):
-    """One question about one video. Each method is fed the answer of the `unpruned` model, and then writes its own."""
+    """One question about one video. Run `UNPRUNED` first: each method is fed its answer, and then writes its own."""
 
     writes_answers = True  # which is the slow part
 
@@ -26,7 +25,6 @@ class AgreementEval(Evaluation):
         self._inputs = prepare_inputs(model, processor, video, question)
         self._blind_inputs = prepare_inputs(model, processor, None, question)
         self._reference: tuple[list[int], torch.Tensor] | None = None  # the first trial's answer and log-probabilities
-        self.unpruned = self.run({"unpruned": Options(keep=1.0)})["unpruned"]
 
     def _trial(self, blind: bool) -> Trial:
         conversation = Conversation(self._model, self._blind_inputs if blind else self._inputs)

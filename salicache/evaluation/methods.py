@@ -19,6 +19,7 @@ from salicache.selection import select_tokens
 from salicache.selection.ranking import Selection
 
 Trial = dict[str, Any]  # the figures of one method on one video
+UNPRUNED: dict[str, Options | None] = {"unpruned": Options(keep=1.0)}
 BASELINES = ("random", "frames", "evs", "vidcom2")
 RENUMBERED = "no-positions"  # the kept tokens are numbered consecutively, as in vLLM or in a context that they fill
 

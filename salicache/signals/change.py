@@ -41,16 +41,13 @@ class ClockDetector:
             self._last = np.where(ticked.any(0), self._steps - ticked[::-1].argmax(0), self._last)
             self._ticks = self._ticks + ticked.sum(0)
 
-    @property
-    def restless(self) -> NDArray[np.bool_]:
-        fewest, least_share = _DETAIL_TICKS if self._in_detail else _TICKS
-        often = self._ticks >= max(fewest, least_share * self._steps)
-        return np.asarray(often & (self._last - self._first > 0.6 * self._steps))
-
     def zone(self) -> NDArray[np.bool_]:
         """The cells that a clock's digits may cover."""
+        fewest, least_share = _DETAIL_TICKS if self._in_detail else _TICKS
+        often = self._ticks >= max(fewest, least_share * self._steps)
+        restless = often & (self._last - self._first > 0.6 * self._steps)
         zone = np.zeros((CELLS, CELLS), bool)
-        words = cv2.dilate(self.restless.astype(np.uint8), np.ones((1, 3), np.uint8))  # joins digits across a colon
+        words = cv2.dilate(restless.astype(np.uint8), np.ones((1, 3), np.uint8))  # joins digits across a colon
         for left, top, width, height, _ in cv2.connectedComponentsWithStats(words)[2][1:]:
             widest = min(_WIDEST, 2 * height + 3) if self._in_detail else _WIDEST  # a few digits, not a subtitle
             if height <= _TALLEST and width <= widest and (top + height <= _MARGIN or top >= CELLS - _MARGIN):

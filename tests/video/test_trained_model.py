@@ -7,7 +7,7 @@ import pytest
 import salicache
 from salicache.cli.common import DEFAULT_MODEL
 from salicache.evaluation.agreement import AgreementEval
-from salicache.evaluation.methods import methods
+from salicache.evaluation.methods import UNPRUNED, methods
 from salicache.loading import load_model
 
 pytestmark = pytest.mark.slow
@@ -42,7 +42,7 @@ def test_pruned_and_packed_stay_far_closer_than_no_video(loaded):
     comparison.writes_answers = False
     every = methods(salicache.Options(), presets=salicache.PRESETS)
     chosen = {name: every[name] for name in ("salicache", "preset:near-lossless", "blind")}
-    pruned, lossless, blind = (trial["mean_kl"] for trial in comparison.run(chosen).values())
+    _, pruned, lossless, blind = (trial["mean_kl"] for trial in comparison.run(UNPRUNED | chosen).values())
     assert lossless < 0.002 < pruned < blind / 2
 
 

@@ -65,7 +65,7 @@ class VideoReader:
         from salicache.video import SparseSamplesWarning
 
         self._check_fps(path)
-        reading = dict(self.arguments, progress=_Progress())
+        reading: dict[str, Any] = self.arguments | {"progress": _Progress()}
         with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
             if self.frames is None:
                 video, options = fit_video(path, geometry, text_tokens=text_tokens, **chosen, **reading)

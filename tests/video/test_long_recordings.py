@@ -2,18 +2,18 @@
 
 import json
 import re
-import subprocess
-import sys
 import tracemalloc
 
 import av
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import salicache
 from salicache import Limits, VideoError
+from salicache.cli import cli
 from salicache.video.change_sampling import ChangeSampler
 from tests.video import clips, models
 
@@ -44,23 +44,27 @@ def recording(tmp_path_factory):
     return clips.write(tmp_path_factory.mktemp("long") / "a.mkv", frames, times_s, options={"preset": "superfast"})
 
 
-def test_sixteen_frames_catch_each_event_and_cover_the_span(recording):
+@pytest.fixture(scope="module")
+def three_frames(recording):
+    return salicache.read_video(recording, 3, sample="change")
+
+
+def test_sixteen_frames_catch_each_event_and_cover_the_span(recording, three_frames):
     shares = []
     video = salicache.read_video(recording, 16, sample="change", progress=shares.append)
     assert (len(video.frames), caught(video.timestamps_s)) == (16, [True] * 3)
     assert np.diff([0, *video.timestamps_s, 600]).max() < 75
     assert shares == sorted(shares) and (shares[0], shares[-1]) == (0, 1)
-    assert caught(salicache.read_video(recording, 3, sample="change").timestamps_s) == [True] * 3
+    assert caught(three_frames.timestamps_s) == [True] * 3
 
 
-def test_qwen_is_told_an_events_own_time_and_not_that_of_a_pair(recording):
+def test_qwen_is_told_an_events_own_time_and_not_that_of_a_pair(recording, three_frames):
     model, processor = models.build("qwen3_vl")
-    video = salicache.read_video(recording, 3, sample="change")
-    prompt = processor.decode(salicache.prepare_inputs(model, processor, video, "what")["input_ids"][0])
+    prompt = processor.decode(salicache.prepare_inputs(model, processor, three_frames, "what")["input_ids"][0])
     assert caught([float(each) for each in re.findall(r"\d+\.\d", prompt.replace(" ", ""))]) == [True] * 3
     arguments = ["prune", str(recording), "--model", "qwen3-vl-8b", "--sample", "change", "--frames", "6", "--json"]
-    figures = json.loads(subprocess.check_output([sys.executable, "-m", "salicache", *arguments]))
-    assert figures["timestamps_s"] == np.repeat(video.timestamps_s, 2).tolist()
+    figures = json.loads(CliRunner().invoke(cli, arguments, catch_exceptions=False).stdout)
+    assert figures["timestamps_s"] == np.repeat(three_frames.timestamps_s, 2).tolist()
 
 
 def test_even_samples_miss_the_events_and_say_so(recording):

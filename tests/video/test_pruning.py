@@ -10,6 +10,7 @@ import torch
 import transformers as tf
 
 import salicache
+from salicache import planning
 from salicache.families import adapter_for
 from tests.video import clips, models
 
@@ -19,6 +20,22 @@ pytestmark = [
 ]
 GREEDY = {"max_new_tokens": 5, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def signals_measured_once():
+    """The matrix plans a few clips hundreds of times, and their signals depend on nothing that it varies."""
+    known, stock = {}, planning.measure
+
+    def measure(pixels, geometry, names):
+        key = pixels.shape, pixels.numpy().tobytes(), geometry, tuple(names)
+        if key not in known:
+            known[key] = stock(pixels, geometry, names)
+        return copy.deepcopy(known[key])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(planning, "measure", measure)
+        yield
 
 
 def one(family, video=None, prompt="User: <video> what is this?"):

@@ -76,7 +76,7 @@ def test_tokens_that_merge_again_and_again_do_not_grow():
     stream = salicache.Stream(*models.build("llava_onevision"), token_budget=1000)
     noise = torch.randn(600, 64, 128, generator=torch.Generator().manual_seed(0))
     for second, features in enumerate(noise):
-        stream._remember(Moment(second, np.zeros((3, 32, 32)), torch.arange(64), features, torch.ones(64)))
+        stream._remember(Moment(second, np.zeros((3, 4, 4)), torch.arange(64), features, torch.ones(64)))
     longest = max(moment.features.norm(dim=-1).max() for moment in stream._moments)
     assert longest < 1.5 * noise.norm(dim=-1).max()
 

@@ -169,7 +169,7 @@ class Replica:
     async def metrics(self) -> bytes:
         """The engine's own `/metrics`, or nothing if it gives none."""
         with suppress(TimeoutError, aiohttp.ClientError, OSError, ValueError):
-            status, body, _ = await asyncio.wait_for(self._get(self._url("/metrics", at_root=True)), _METRICS_TIMEOUT_S)
+            status, body, _ = await self._get(self._url("/metrics", at_root=True), _METRICS_TIMEOUT_S)
             return body if status == 200 else b""
         return b""
 
@@ -259,9 +259,11 @@ class Replica:
             self._absent.add(path)
         return status, body
 
-    async def _get(self, url: URL) -> tuple[int, bytes, Mapping[str, str]]:
+    async def _get(self, url: URL, timeout_s: float = _PROBE_TIMEOUT_S) -> tuple[int, bytes, Mapping[str, str]]:
+        if self._session.closed:  # a reload has removed the replica since this reading was planned
+            raise aiohttp.ClientConnectionError
         async with (
-            asyncio.timeout(_PROBE_TIMEOUT_S),
+            asyncio.timeout(timeout_s),
             self._session.get(url, headers=self._headers, allow_redirects=False) as response,
         ):
             return response.status, await read_whole(response, _check_probe), response.headers

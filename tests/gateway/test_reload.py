@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from serving.config import UpstreamConfig
+from serving.upstreams.replica import Replica
 from tests.gateway.chats import conversation
 from tests.gateway.engine import MODEL
 from tests.gateway.harness import gateway_process, until
@@ -125,3 +127,12 @@ def test_a_name_is_resolved_to_its_replicas_and_followed(site, monkeypatch, capl
     addresses.clear()
     until(lambda: "Cannot look up" in caplog.text)
     assert gateway.chat().status == 200
+
+
+def test_a_replica_that_a_reload_has_closed_has_no_counts(site, engine):
+    async def counts():
+        replica = Replica(UpstreamConfig(url=engine.url))
+        await replica.close()
+        return await replica.counts()
+
+    assert site.engines.run(counts()) is None

@@ -1,13 +1,15 @@
 """The Prometheus series. Each table gives, for a metric's name, the attribute that holds its value, and its help.
 
 They are written here as text. The keys can have over 100,000, for which prometheus_client would hold up the event loop
-for seconds.
+for seconds. Labels are configured names, so no client can add a series.
 """
 
 import asyncio
+import re
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate, islice
 from operator import attrgetter, itemgetter
@@ -16,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 from prometheus_client import ProcessCollector, generate_latest
 
 from serving.accounting.counters import Counters, Histogram
+from serving.errors import ApiError
 from serving.gateway import Gateway
 
 if TYPE_CHECKING:
@@ -66,16 +69,24 @@ _OF_METERS = {
 }
 
 
-async def usage_series(counters: Counters, key_id: int | None) -> list[bytes]:
-    """This process's totals for one key or, with None, for each. Requests go on between the pieces."""
-    lines, pieces = _usage_lines(counters, key_id), []
+async def scrape(gateway: Gateway, key_id: int | None, *, has_keys: bool) -> AsyncIterator[bytes]:
+    """The series of one key or, with None, all of them. They come in pieces, between which requests go on."""
+    accounting = gateway.accounting
+    lines = _usage_lines(accounting.counters, key_id)
     while piece := "".join(islice(lines, _LINES_AT_ONCE)):
-        pieces.append(piece.encode())
+        yield piece.encode()
         await asyncio.sleep(0)
-    return pieces
+    if has_keys and accounting.status()["ledger"] == "ok":
+        with suppress(ApiError):  # a scrape matters most while the ledger is down
+            yield await accounting.ledger.read(_budget_series, key_id, everyone=key_id is None)
+    if key_id is None:  # the rest tells of every key's traffic
+        await gateway.scaling.refresh()
+        engines = re.split(rb"(?m)^(?=# HELP )", await gateway.engine_metrics())
+        ours = "".join((*_model_lines(gateway), *_request_lines(gateway))).encode() + generate_latest(_PROCESS)
+        yield ours + b"".join(each for each in engines if b" ".join(each.split(b" ", 3)[:3]) + b" " not in ours)
 
 
-def budget_series(connection: "Connection", key_id: int | None) -> bytes:
+def _budget_series(connection: "Connection", key_id: int | None) -> bytes:
     """The budgets of one key and its team or, with None, all."""
     from serving.ledger.balances import list_keys, list_teams
 
@@ -85,11 +96,6 @@ def budget_series(connection: "Connection", key_id: int | None) -> bytes:
     of_team_budgets = {f"team_{name}": each for name, each in _OF_BUDGETS.items()}
     lines = *_families(_OF_BUDGETS, of_keys, itemgetter), *_families(of_team_budgets, of_teams, itemgetter)
     return "".join(lines).encode()
-
-
-def gateway_series(gateway: Gateway) -> bytes:
-    """The series of the whole gateway. Labels are configured names, so no client can add one."""
-    return "".join((*_model_lines(gateway), *_request_lines(gateway))).encode() + generate_latest(_PROCESS)
 
 
 def _usage_lines(counters: Counters, only: int | None) -> Iterator[str]:

@@ -1,8 +1,7 @@
 """Usage, metrics and the dashboard over HTTP. An ordinary key sees what is its own; an admin key sees everything."""
 
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,7 @@ from serving.errors import ApiError
 from serving.gateway import Gateway
 from serving.ledger.records import TIMELINE_KEPT_S, Key
 from serving.monitoring import pages
-from serving.monitoring.metrics import budget_series, gateway_series, usage_series
+from serving.monitoring.metrics import scrape
 from serving.monitoring.overview import overview
 from serving.monitoring.savings_process import SavingsProcess
 from sweetspot import InputError
@@ -64,22 +63,7 @@ def _json(content: Any) -> Response:
 
 
 async def _metrics(gateway: Gateway, _: Request, key: Key | None) -> Response:
-    key_id, accounting = _confined_to(key), gateway.accounting
-    pieces = await usage_series(accounting.counters, key_id)
-    if key is not None and accounting.status()["ledger"] == "ok":
-        with suppress(ApiError):  # a scrape matters most while the ledger is down
-            pieces.append(await accounting.ledger.read(budget_series, key_id, everyone=key_id is None))
-    if key_id is None:  # the rest tells of every key's traffic
-        await gateway.scaling.refresh()
-        families = re.split(rb"(?m)^(?=# HELP )", await gateway.engine_metrics())
-        ours = gateway_series(gateway)
-        pieces += [ours, *(each for each in families if b" ".join(each.split(b" ", 3)[:3]) + b" " not in ours)]
-
-    async def in_pieces() -> AsyncIterator[bytes]:  # copying all of it at once would hold up the streams
-        for piece in pieces:
-            yield piece
-
-    return StreamingResponse(in_pieces(), media_type=_PROMETHEUS_TEXT)
+    return StreamingResponse(scrape(gateway, _confined_to(key), has_keys=key is not None), media_type=_PROMETHEUS_TEXT)
 
 
 async def _request(gateway: Gateway, request: Request, key: Key | None) -> Response:

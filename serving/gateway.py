@@ -171,7 +171,7 @@ class Gateway:
                 new.models[name] = await asyncio.to_thread(
                     Model, settings, profiles[name], tokenizer, replicas[name], self.models.get(name)
                 )
-            await self.accounting.open_meters(new.served, strict=strict)
+            await self.accounting.metering.open_meters(new.served, strict=strict)
         except BaseException:
             self._old.append(new)  # to be closed, as far as nothing else uses it
             await self._clear_away()
@@ -203,7 +203,7 @@ class Gateway:
         if done:
             self._old = [each for each in self._old if each not in done]
             living = [self._current, *self._old]
-            await self.accounting.keep_only([served for each in living for served in each.served])
+            await self.accounting.metering.keep_only([served for each in living for served in each.served])
             await _close(done, living)
 
     async def _follow_engines(self) -> None:

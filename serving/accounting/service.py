@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,6 @@ from serving.config import AccountingSettings, ModelConfig
 from serving.errors import ApiError, log
 from serving.ledger.budgets import Claim, Denial
 from serving.ledger.records import NO_KEY, Amendment, Key, Refusal, Row, digest
-from serving.metering.gpu_group import GpuGroup
 from serving.metering.registry import Metering, ServedModel
 from serving.pricing import Pricing, Usage
 from sweetspot import Profile
@@ -57,36 +56,25 @@ class Accounting:
 
             self._ledger = LedgerClient(self.settings, lambda: self.settings.keep_days)
             self.writer, self._keyring = self._ledger.writer, self._ledger.keyring
+            self.metering.renew, self.metering.pending = self._ledger.renew, self.writer.pending
         self._ticking = asyncio.create_task(self._tick())
 
     async def stop(self) -> None:
         """After the last request has settled: read the meters once more, and write all that is left."""
         self._ticking.cancel()
-        await self._stop_sources(self.metering.sources)
+        await self.metering.stop()
         if self._ledger:
             await self._ledger.close()
 
-    async def open_meters(self, served: Sequence[ServedModel], *, strict: bool = True) -> None:
-        """The step before `serve` that can raise `InputError`."""
-        await self.metering.start(self._ledger.renew if self._ledger else None, served, strict=strict)
-
     async def serve(self, served: Sequence[ServedModel]) -> None:
-        """Account for these models from now on, and then restore what was learned of them."""
+        """Account for these models, whose meters are open, and then restore what was learned of them."""
         for learning in self.metering.replace(served):
             if self._ledger:
                 from serving.ledger.training_windows import windows_of
 
                 with suppress(ApiError):  # it then learns afresh
                     learning.restore(await self._ledger.read(windows_of, learning.upstream, learning.model))
-        await self.metering.refit()
-
-    async def keep_only(self, served: Collection[ServedModel]) -> None:
-        await self._stop_sources(self.metering.keep_only(served))
-
-    async def _stop_sources(self, sources: list[GpuGroup]) -> None:
-        await asyncio.gather(*(source.stop() for source in sources))
-        for source in sources:
-            source.tick(self.writer.pending if self.writer else None)
+        await self.metering.tick()
 
     def status(self) -> dict[str, Any]:
         return {
@@ -200,8 +188,6 @@ class Accounting:
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(_TICK_S)
-            for source in self.metering.sources:
-                source.tick(self.writer.pending if self.writer else None)
-            await self.metering.refit()
+            await self.metering.tick()
             if self._keyring:
                 self._keyring.recover()

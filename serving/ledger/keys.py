@@ -167,7 +167,7 @@ def _key(row: RowMapping, team: RowMapping | None) -> Key:
         **{name: row[name] for name in ("id", "name", "team", "admin", "deadline_s", "pace_ms", "unread_pace_ms")},
         budget=budget_of(row),
         truncation=tuple((name, row[name]) for name in KEY_TRUNCATION if row[name] is not None),
-        team_budget=budget_of(team) if team else None,
+        budgeted=any(of["budget_joules"] is not None for _, of in holders),
         rates=tuple(rate for rate in rates if rate.requests_per_minute or rate.max_in_flight),
         models=row["models"] and frozenset(json.loads(row["models"])),
         metrics_only=bool(row["metrics_only"]),

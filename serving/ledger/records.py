@@ -39,7 +39,8 @@ class Key:
     unread_pace_ms: float | None = None
     truncation: tuple[tuple[str, float | str], ...] = ()
     """The settings, among `KEY_TRUNCATION`, that it has in the place of a model's."""
-    team_budget: Budget | None = None
+    budgeted: bool = False
+    """Whether it or its team has a budget."""
     rates: tuple[Rate, ...] = ()
     models: frozenset[str] | None = None
     """The only ones that it may use."""
@@ -48,10 +49,6 @@ class Key:
     revoked: bool = False
     caller: tuple[str | None, str] | None = None
     """The team and the name by which a trusted router names its holder. None for an admin's or a metrics key."""
-
-    @property
-    def budgeted(self) -> bool:
-        return self.budget is not None or self.team_budget is not None
 
 
 def digest(secret: str) -> str:

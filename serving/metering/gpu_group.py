@@ -101,8 +101,8 @@ class GpuGroup:
             await self._renew()
             self._renewing = asyncio.create_task(self._keep_renewing())
 
-    async def stop(self) -> None:
-        """Take a last reading, share out all that is left, and hand the meter over."""
+    async def stop(self, pending: Callable[[], Batch] | None) -> None:
+        """Take a last reading, share out all that is left, hand the meter over, and record the rest."""
         if self._poller and self.attributor and self._renewing:
             await self._poller.stop()
             self._renewing.cancel()
@@ -114,6 +114,7 @@ class GpuGroup:
             self._share_out(self.attributor, patience_s=-math.inf)
             self._amend(self.attributor.remaining())
             await self.lease.renew(self._poller.devices, leaving=True)
+        self.tick(pending)
 
     async def _keep_renewing(self) -> None:
         while True:

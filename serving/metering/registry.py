@@ -1,12 +1,13 @@
 """Every replica's account and every meter, as the config comes and goes."""
 
+import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from serving.config import AccountingSettings
-from serving.ledger.records import Row
+from serving.ledger.records import Batch, Row
 from serving.metering.attributor import MeterShare
 from serving.metering.charges import ReplicaEnergy
 from serving.metering.correction import Correction
@@ -33,6 +34,9 @@ class Metering:
     def __init__(self, settings: AccountingSettings, on_metered: Callable[[Row, float], None]) -> None:
         self.accounts: dict[str, ReplicaEnergy] = {}
         self.sources: list[GpuGroup] = []
+        self.renew: Renew | None = None
+        self.pending: Callable[[], Batch] | None = None
+        """With a ledger: the way to its leases, and to its next batch."""
         self._settings, self._on_metered = settings, on_metered
         self._owners: dict[str, str] = {}
         self._labels: Counter[str] = Counter()
@@ -50,7 +54,7 @@ class Metering:
             account.correction = correction
         account.profiles[model] = profile
 
-    async def start(self, renew: Renew | None, served: Sequence[ServedModel], *, strict: bool) -> None:
+    async def open_meters(self, served: Sequence[ServedModel], *, strict: bool = True) -> None:
         """Open the meters of what is to be `served`. Raises `InputError` for a wrong one."""
         metered = [each for each in served if each.meter is not None]
         meters = {each.meter for each in metered}
@@ -60,7 +64,7 @@ class Metering:
         for each in metered:
             names = dict.fromkeys(other.replica for other in metered if other.meter == each.meter)
             source = self._source("+".join(names), each.meter, each.profile)
-            await source.start(self._settings.meter_interval_s, self._owners, renew, strict=strict)
+            await source.start(self._settings.meter_interval_s, self._owners, self.renew, strict=strict)
 
     def replace(self, served: Sequence[ServedModel]) -> list[Learning]:
         """Serve these from now on. What requests in flight still need stays until `keep_only`.
@@ -81,8 +85,8 @@ class Metering:
                 begun.append(source.learning)
         return begun
 
-    def keep_only(self, served: Collection[ServedModel]) -> list[GpuGroup]:
-        """Forget all else. The caller must stop the sources that this returns."""
+    async def keep_only(self, served: Collection[ServedModel]) -> None:
+        """Forget all else, and stop its meters."""
         models, meters = {(each.replica, each.model) for each in served}, {each.meter for each in served} - {None}
         for name, account in list(self.accounts.items()):
             account.profiles = {model: each for model, each in account.profiles.items() if (name, model) in models}
@@ -94,12 +98,17 @@ class Metering:
         places = {(each.replica, each.meter) for each in served}
         for source in self.sources:
             source.loads = {name: load for name, load in source.loads.items() if (name, source.meter) in places}
-        return gone
+        await asyncio.gather(*(source.stop(self.pending) for source in gone))
 
-    async def refit(self) -> None:
-        for source in list(self.sources):
-            if source.learning:
-                await source.learning.refit()
+    async def stop(self) -> None:
+        await asyncio.gather(*(source.stop(self.pending) for source in self.sources))
+
+    async def tick(self) -> None:
+        """Record what the meters have shown, and refit the profiles that are due."""
+        for source in self.sources:
+            source.tick(self.pending)
+        for learning in [source.learning for source in self.sources if source.learning]:
+            await learning.refit()
 
     def _source(self, name: str, meter: str | None, profile: Profile) -> GpuGroup:
         source = next((each for each in self.sources if meter is not None and each.meter == meter), None)

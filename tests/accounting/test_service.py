@@ -32,7 +32,7 @@ async def running(ledger=None, upstreams=None, **settings):
     served = [ServedModel(*each) for each in upstreams or [("u", "m", timeless(PROFILE))]]
     await accounting.start()
     try:
-        await accounting.open_meters(served)
+        await accounting.metering.open_meters(served)
         await accounting.serve(served)
         yield accounting
     finally:

@@ -5,10 +5,11 @@ import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, Dialect, Engine, QueuePool, create_engine, inspect, make_url, select
+from sqlalchemy import Connection, Dialect, Engine, QueuePool, Table, create_engine, inspect, make_url, select
 from sqlalchemy.exc import ArgumentError
 
 from serving.ledger.schema import version
@@ -58,6 +59,21 @@ class Database:
 def marked(dialect: Dialect, statement: str) -> str:
     """A statement whose parameters are marked with `?`, as the database's driver wants it."""
     return statement if dialect.name == "sqlite" else statement.replace("?", "%s")
+
+
+def insert_sql(table: Table, columns: Sequence[str]) -> str:
+    return f"INSERT INTO {table.name} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
+
+
+@cache
+def upsert_sql(table: Table, *, add: bool = False) -> str:
+    """SQL that inserts a row, or else replaces the values under its key or, with `add`, adds to them."""
+    values = [column.name for column in table.c if not column.primary_key]
+    changes = ", ".join(f"{name} = {f'{table}.{name} + ' * add}excluded.{name}" for name in values)
+    action = f"UPDATE SET {changes}" if changes else "NOTHING"
+    return (
+        f"{insert_sql(table, table.c.keys())} ON CONFLICT ({', '.join(table.primary_key.columns.keys())}) DO {action}"
+    )
 
 
 def run_sql(connection: Connection, statement: str, *parameters: object) -> Sequence[Any]:

@@ -4,22 +4,20 @@ import re
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Select, case, func, insert, literal, select, union_all
-from sqlalchemy.dialects import postgresql, sqlite
 
+from serving.ledger.database import marked, upsert_sql
 from serving.ledger.records import PROFILE_WARNINGS
 from serving.ledger.schema import charged_joules, keys, meter_replicas, meters, requests, totals, usage
 from serving.ledger.totals import BY_KEY, BY_TEAM, BY_UPSTREAM, FINEST, LABELS, SUMS, Level, month_of, rows_to_add
 
-_PLACE = ("level", "day", *LABELS)
-
 
 def count_all(connection: Connection) -> None:
     """Fill the totals of a ledger that has had none, and list which replicas each of its meters counted."""
-    connection.execute(insert(totals).from_select([*_PLACE, *SUMS], _of_requests()))
+    connection.execute(insert(totals).from_select(totals.c.keys(), _of_requests()))
     days = connection.scalars(select(totals.c.day).where(totals.c.level == FINEST.number).distinct()).all()
     for month in {month_of(day) for day in days}:
         for level in (BY_TEAM, BY_UPSTREAM, BY_KEY):
-            connection.execute(insert(totals).from_select([*_PLACE, *SUMS], _rolled_up(level, month)))
+            connection.execute(insert(totals).from_select(totals.c.keys(), _rolled_up(level, month)))
     count_missing(connection, 0)
     for source in connection.scalars(select(meters.c.source).distinct()).all():
         names = set(re.sub(r" \(\d+\)$", "", source).split("+"))  # a source is such as "a+b", or "a (2)"
@@ -55,10 +53,8 @@ def count_missing(connection: Connection, first_day: int) -> None:
     teams = dict(connection.execute(select(keys.c.id, keys.c.first_team)).all())
     found = connection.execute(query)
     changes = (((day, key_id, teams.get(key_id) or "", model, ""), rest) for day, key_id, model, *rest in found)
-    adding = (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(totals)
-    added = {name: column + adding.excluded[name] for name, column in SUMS.items()}
-    if rows := [dict(zip((*_PLACE, *SUMS), row, strict=True)) for row in rows_to_add(changes)]:
-        connection.execute(adding.on_conflict_do_update(index_elements=_PLACE, set_=added), rows)
+    if rows := rows_to_add(changes):
+        connection.exec_driver_sql(marked(connection.dialect, upsert_sql(totals, add=True)), rows)
 
 
 def _rolled_up(level: Level, month: int) -> Select[Any]:

@@ -13,37 +13,22 @@ from functools import cache, partial
 from operator import attrgetter
 from typing import Any
 
-from sqlalchemy import PoolProxiedConnection, Table
+from sqlalchemy import PoolProxiedConnection
 
 from serving.ledger import schema
 from serving.ledger.balances import reserved_by, spent_by
 from serving.ledger.budgets import Balance, Budget, Claim, Denial, Grant, admit_to_all
-from serving.ledger.database import Database, marked
+from serving.ledger.database import Database, insert_sql, marked, upsert_sql
 from serving.ledger.records import TIMELINE_KEPT_S, Amendment, Batch, Row, Stored, Totals
 from serving.ledger.totals import Cell, rows_to_add
 
 _IDS_A_QUERY = 200
 _CLOCK_SKEW_S = 120
 _totals_in_order = attrgetter(*(column.name for column in schema.usage.c if not column.primary_key))
-
-
-def _insert(table: Table, columns: Sequence[str]) -> str:
-    return f"INSERT INTO {table.name} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
-
-
-@cache
-def _upsert(table: Table, *, add: bool = False) -> str:
-    """SQL that inserts a row, or else replaces the values under its key or, with `add`, adds to them."""
-    values = [column.name for column in table.c if not column.primary_key]
-    changes = ", ".join(f"{name} = {f'{table}.{name} + ' * add}excluded.{name}" for name in values)
-    action = f"UPDATE SET {changes}" if changes else "NOTHING"
-    return f"{_insert(table, table.c.keys())} ON CONFLICT ({', '.join(table.primary_key.columns.keys())}) DO {action}"
-
-
-_INSERT_ROW = _insert(schema.requests, Row._fields)
+_INSERT_ROW = insert_sql(schema.requests, Row._fields)
 _AMEND = f"UPDATE {schema.requests} SET metered_joules = ? WHERE id = ? AND metered_joules IS NULL"
 _PUT_RESPONSE = (  # its first owner keeps it
-    f"{_insert(schema.responses, Stored._fields)} ON CONFLICT (id) DO UPDATE SET upstream = excluded.upstream, "
+    f"{insert_sql(schema.responses, Stored._fields)} ON CONFLICT (id) DO UPDATE SET upstream = excluded.upstream, "
     f"tokens = excluded.tokens WHERE {schema.responses}.key_id = excluded.key_id AND excluded.upstream IS NOT NULL"
 )
 _RELEASE = f"DELETE FROM {schema.reservations} WHERE key_id = ? AND id = ?"
@@ -122,11 +107,12 @@ class Store:
             renewal = f"UPDATE {schema.reservations} SET expires_at = ? WHERE gateway = ?"
             self._run(renewal, now + self._ttl_s, self._gateway)
         for series, latest in ((schema.meters, batch.meters), (schema.timeline, batch.timeline)):
-            self._many(_upsert(series), [(at, self._gateway, source, *each) for (at, source), each in latest.items()])
-        self._many(_upsert(schema.meter_replicas), sorted(batch.meter_replicas))
-        self._many(_upsert(schema.windows), [key + values for key, values in batch.windows.items()])
-        self._many(_upsert(schema.setups), [(*key, fields) for key, fields in batch.setups.items()])
-        self._many(_upsert(schema.refusals, add=True), [(*each, n) for each, n in sorted(batch.refusals.items())])
+            steps = [(at, self._gateway, source, *values) for (at, source), values in latest.items()]
+            self._many(upsert_sql(series), steps)
+        self._many(upsert_sql(schema.meter_replicas), sorted(batch.meter_replicas))
+        self._many(upsert_sql(schema.windows), [key + values for key, values in batch.windows.items()])
+        self._many(upsert_sql(schema.setups), [(*key, fields) for key, fields in batch.setups.items()])
+        self._many(upsert_sql(schema.refusals, add=True), [(*each, n) for each, n in sorted(batch.refusals.items())])
         if batch.heartbeat:
             self._run(f"DELETE FROM {schema.timeline} WHERE start < ?", int(now) - TIMELINE_KEPT_S)
         return self._decide(batch.claims, now) if batch.claims else []
@@ -135,8 +121,8 @@ class Store:
         """Add to the totals, and to what each key and team has spent of its budget."""
         sums = [(cell, hour, _totals_in_order(change)) for (cell, hour), change in changes.items()]
         hourly = sorted((day, key, model, hour, *each) for (day, key, _, model, _), hour, each in sums)
-        self._many(_upsert(schema.usage, add=True), hourly)
-        self._many(_upsert(schema.totals, add=True), rows_to_add((cell, each) for cell, _, each in sums))
+        self._many(upsert_sql(schema.usage, add=True), hourly)
+        self._many(upsert_sql(schema.totals, add=True), rows_to_add((cell, each) for cell, _, each in sums))
         charges = [(cell, hour * 3600, t.estimated_joules + t.metered_joules) for (cell, hour), t in changes.items()]
         for place, (table, column) in enumerate(_PAYERS.values(), start=1):
             charge = f"UPDATE {table} SET spent_joules = spent_joules + ? WHERE {column} = ? AND window_start <= ?"
@@ -171,7 +157,7 @@ class Store:
             decisions.append(decision := admit_to_all(claim, list(filter(None, balances)), now))
             if isinstance(decision, Grant):
                 granted.append((claim.key_id, claim.id, self._gateway, decision.joules, now + self._ttl_s))
-        self._many(_upsert(schema.reservations), granted)
+        self._many(upsert_sql(schema.reservations), granted)
         return decisions
 
     def _balance(self, now: float, payer: str, whose: Any) -> Balance | None:

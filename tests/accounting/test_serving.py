@@ -261,7 +261,7 @@ def test_every_figure_says_when_the_profile_is_for_another_system(ledger, engine
 
 
 def test_refusals_are_recorded_by_key_and_so_are_those_of_shadow_mode(ledger, engines, gateways):
-    poor, wordy = add_key(ledger, "poor", joules=0), add_key(ledger, "wordy")
+    poor, wordy = add_key(ledger, "poor", joules=0), add_key(ledger, "wordy", admin=True)
     limits = {"max_input_tokens": 50}
     models = model(engines(), truncation=limits), model(engines(), "tried", truncation=limits | {"shadow": True})
     gateway = gateways(*models, ledger=ledger)
@@ -272,3 +272,7 @@ def test_refusals_are_recorded_by_key_and_so_are_those_of_shadow_mode(ledger, en
         ("wordy", "context_length_exceeded", False): 1,
         ("wordy", "context_length_exceeded", True): 1,
     }
+    assert [line for line in gateway.call("/metrics", key=wordy)[2].splitlines() if "refusals_total{" in line] == [
+        'sweetspot_refusals_total{code="energy_budget_exceeded"} 2.0',
+        'sweetspot_refusals_total{code="context_length_exceeded"} 1.0',
+    ]

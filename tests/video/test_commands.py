@@ -14,7 +14,9 @@ from tests.video import clips, models
 
 @pytest.fixture(scope="module")
 def clip(tmp_path_factory):
-    return clips.write(tmp_path_factory.mktemp("clips") / "busy.mp4", [*clips.busy(12), *clips.still(12, seed=99)])
+    """With mbtree, x264's pictures differ from run to run, and a tiny model's close answers with them."""
+    frames = [*clips.busy(12), *clips.still(12, seed=99)]
+    return clips.write(tmp_path_factory.mktemp("clips") / "busy.mp4", frames, options={"mbtree": "0"})
 
 
 @pytest.fixture

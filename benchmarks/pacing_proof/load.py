@@ -215,6 +215,6 @@ def _percentiles_ms(seconds):
 
 
 async def _tokens(url):
-    text = (await asyncio.to_thread(get, url.removesuffix("/v1") + "/metrics"))[1]
+    text = await asyncio.to_thread(get, url.removesuffix("/v1") + "/metrics")
     names = ("prompt", "generation")
     return {name: float(re.search(rf"^vllm:{name}_tokens_total\S* (\S+)$", text, re.M)[1]) for name in names}

@@ -98,7 +98,7 @@ class Proof:
         answers = await asyncio.gather(*(agent(bodies[1:]) for bodies in requests))
         done_s = time.monotonic()
         await self.recorder.tick_after(end_s := done_s + SETTLING_S / 2)
-        at_start, at_done, at_end = np.interp([start_s, done_s, end_s], *np.array(self.recorder.ticks).T).tolist()
+        at_start, at_done, at_end = np.interp([start_s, done_s, end_s], *np.array(self.recorder.ticks[:]).T).tolist()
         flat = [answer for each in answers for answer in each]
         return {
             "span_s": end_s - start_s,

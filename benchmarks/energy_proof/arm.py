@@ -52,7 +52,7 @@ async def run_arm(recorder: Recorder, model: dict[str, Any], workload: Workload,
         await recorder.tick_after(end_s)
         totals, rows = await asyncio.gather(_report(ledger), _report(ledger, "--requests"))
 
-    times, joules = np.array(recorder.ticks).T
+    times, joules = np.array(recorder.ticks[:]).T
     at_start, at_done, at_end = np.interp([start_s, done_s, end_s], times, joules).tolist()
     latency_s = [timing["latency_s"] for timing in timings]
     ledger_joules = totals["energy_joules"] + totals["idle_joules"]

@@ -144,7 +144,7 @@ class Proof:
         self._keep("learning", result | {"fit": gateway.figures("fit")})
 
     def _joules(self, start_s, end_s):
-        return float(np.diff(np.interp([start_s, end_s], *np.array(self.recorder.ticks).T))[0])
+        return float(np.diff(np.interp([start_s, end_s], *np.array(self.recorder.ticks[:]).T))[0])
 
     def _keep(self, name, result):
         self.results["runs"][name] = result

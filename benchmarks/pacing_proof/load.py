@@ -163,7 +163,7 @@ class Load:
         sent.ended = True
 
     def _summary(self, sent, since_s, until_s, pace_ms):
-        times, joules = np.array(self.recorder.ticks).T
+        times, joules = np.array(self.recorder.ticks[:]).T
         result = {"window_s": until_s - since_s, "joules": np.diff(np.interp([since_s, until_s], times, joules))[0]}
         result["watts"] = result["joules"] / result["window_s"]
         if streamed := [each for each in sent if each.tokens_s]:

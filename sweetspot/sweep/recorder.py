@@ -21,6 +21,7 @@ class Recorder:
     def __init__(self, meter: Meter) -> None:
         self.meter = meter
         self.ticks: list[Reading] = []
+        """Another thread appends to this, so copy it before making an array of it."""
         self._failure: tuple[float, MeterError] | None = None
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._poll, name="energy-recorder", daemon=True)

@@ -122,7 +122,9 @@ class Proof:
         gateway.stop()
         report, counted = gateway.figures("report"), self._joules(gateway.ready_s, gateway.stopping_s)
         ledger = {key: report[key] for key in ("requests", "metered_requests", "energy_joules", "idle_joules", "meter")}
-        booked = ledger["energy_joules"] + ledger["idle_joules"]
+        booked = (
+            ledger["energy_joules"] + ledger["idle_joules"] + ledger["meter"]["unseen_joules"]
+        )  # the other engine's
         return ledger | {"counter_joules": counted, "over_counter": booked / counted}
 
     async def _learning(self, engine_url):

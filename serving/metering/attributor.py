@@ -186,7 +186,7 @@ class Attributor:
                 parts = [part * scale for part in parts]
                 others_joules = energy_joules - idle_joules - sum(parts)
             else:
-                self._look_for_unseen_work(interval, shares, expected, idle_joules)
+                self._look_for_unseen_work(interval, shares, work, expected, idle_joules)
             if self._unseen.during(start_s, end_s):
                 # Each request pays what it would have without that work, and the GPUs idle as they did before.
                 parts = [min(p, e * share.correction) for p, e, share in zip(parts, expected, shares, strict=True)]
@@ -210,16 +210,28 @@ class Attributor:
         return Attributed(interval, idle_joules, final, others_joules, unseen_joules)
 
     def _look_for_unseen_work(
-        self, interval: Interval, shares: list[MeterShare], expected: Sequence[float], idle_joules: float
+        self,
+        interval: Interval,
+        shares: list[MeterShare],
+        work: list[ExpectedWork],
+        expected: Sequence[float],
+        idle_joules: float,
     ) -> None:
         start_s, end_s, joules = interval
         assert joules is not None
-        if end_s - start_s <= self.slow_s:
-            if not shares and self._was_at_rest:
-                self._unseen.saw_rest(start_s, end_s, joules)
-            elif shares and all(share.row and share.row.outcome == "ok" for share in shares):
-                most = sum(each * share.correction * share.doubt for each, share in zip(expected, shares, strict=True))
-                self._unseen.saw_work(start_s, end_s, joules, most + idle_joules)
+        if end_s - start_s > self.slow_s:
+            return
+        rows = [share.row for share in shares if share.row and share.row.outcome == "ok"]
+        if not shares and self._was_at_rest:
+            self._unseen.saw_rest(start_s, end_s, joules)
+        elif shares and len(rows) == len(shares):
+            most = [each * share.correction * share.doubt for each, share in zip(expected, shares, strict=True)]
+            if len({row.pace_ms for row in rows} | {row.unread_pace_ms for row in rows if row.unread_tokens}) > 1:
+                # The work comes in bursts, at the quickest pace, so this interval may have had no rest at all.
+                most = [
+                    each / phases.duty if phases.duty else math.inf for each, phases in zip(most, work, strict=True)
+                ]
+            self._unseen.saw_work(start_s, end_s, joules, sum(most) + idle_joules)
 
     def _saw_idle(self, duration_s: float, joules: float) -> None:
         kept = math.exp(-duration_s / _IDLE_MEMORY_S)

@@ -4,15 +4,14 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass, field, replace
 
 from serving.accounting.service import Accounting
 from serving.api.caller import Caller
 from serving.api.dialects import Json
 from serving.api.intake import Intake
 from serving.config import GatewayConfig, ModelConfig, reloaded
-from serving.counting.tokenizer import load_tokenizer
+from serving.counting.tokenizer import Tokenizer, load_tokenizer
 from serving.errors import log
 from serving.faults import Fault
 from serving.metering.registry import ServedModel
@@ -33,6 +32,10 @@ _NEW_REPLICA_S = 2.0  # how long a reload waits for one to answer
 class Generation:
     """What one config set up. Once it is replaced, it lives on until the `callers` of that moment have gone."""
 
+    config: GatewayConfig
+    profiles: dict[str, Profile] = field(default_factory=dict)
+    tokenizers: dict[str | None, Tokenizer] = field(default_factory=dict)
+    """The files that the config names, by the names that it gives."""
     models: dict[str, Model] = field(default_factory=dict)
     replicas: dict[str, Replica] = field(default_factory=dict)
     callers: set[Caller] = field(default_factory=set)
@@ -54,8 +57,7 @@ class Gateway:
         self.scaling = Scaling(self.models, self.accounting)
         self.reload_failed = False
         self.on_drain: list[Callable[[], None]] = []
-        self._tokenizer = cache(load_tokenizer)
-        self._current, self._discovery = Generation(), Discovery()
+        self._current, self._discovery = Generation(config), Discovery()
         self._old: list[Generation] = []
         self._changing = asyncio.Lock()
         self._stale = Fault("The replicas are up to date again.")
@@ -68,15 +70,7 @@ class Gateway:
         async with AsyncExitStack() as cleanup:
             cleanup.callback(self.intake.threads.shutdown, wait=False, cancel_futures=True)
             cleanup.push_async_callback(lambda: _close([self._current, *self._old], []))
-            profiles = self._load(config := self.config)
-            await self._discovery.look_up(config)
-            if config.wait_for_engines:
-                await self._wait_for_engines()
-            await self.accounting.start()
-            cleanup.push_async_callback(self.accounting.stop)
-            await self._apply(config, profiles, strict=True)
-            if config.accounting.identity and any(name.startswith(_LOOPBACK) for name in self.models.replicas):
-                log.warning("Give each sidecar's upstream its own name, or the ledger takes their engines for one.")
+            await self._start(cleanup)
             cleanup.push_async_callback(self._changing.acquire)  # so that a meter that is being stopped is flushed
             for chore in (self.intake.enforce_timeouts(), self._follow_engines(), self.scaling.run()):
                 cleanup.callback(asyncio.create_task(chore).cancel)
@@ -89,9 +83,9 @@ class Gateway:
         async with self._changing:
             try:
                 config, fixed = reloaded(self.config, await asyncio.to_thread(read))
-                profiles = await asyncio.to_thread(self._load, config)
+                new = await asyncio.to_thread(self._load, config)
                 await self._discovery.look_up(config)
-                await self._apply(config, profiles, strict=True)
+                await self._apply(new, strict=True)
             except Exception as error:
                 self.reload_failed, unforeseen = True, not isinstance(error, InputError)
                 log.error("The config was not reloaded, and the old one still runs. %s", error, exc_info=unforeseen)
@@ -139,12 +133,23 @@ class Gateway:
         body = {"status": status, "upstreams": upstreams, "held": held, **self.accounting.status()}
         return 200 if status in ("ok", "degraded") else 503, body
 
-    def _load(self, config: GatewayConfig) -> dict[str, Profile]:
-        """Load the files that a config names, and give each model's profile. A tokenizer is slow, so it is kept."""
-        profiles = {model.name: load_profile(model.profile) for model in config.models}
-        for source in filter(None, (model.tokenizer for model in config.models)):
-            self._tokenizer(source)
-        return profiles
+    async def _start(self, cleanup: AsyncExitStack) -> None:
+        self._old.append(first := self._load(self.config))  # to be closed if it never serves
+        await self._discovery.look_up(self.config)
+        if self.config.wait_for_engines:
+            await self._wait_for_engines(first)
+        await self._build(first)  # before the ledger is made or upgraded, since the config may prove wrong
+        await self.accounting.start()
+        cleanup.push_async_callback(self.accounting.stop)
+        await self._switch(first, strict=True)
+        if self.config.accounting.identity and any(name.startswith(_LOOPBACK) for name in first.replicas):
+            log.warning("Give each sidecar's upstream its own name, or the ledger takes their engines for one.")
+
+    def _load(self, config: GatewayConfig) -> Generation:
+        """Begin a generation with the files that its config names. A tokenizer that is in use is not loaded again."""
+        profiles = {model.profile: load_profile(model.profile) for model in config.models}
+        sources, in_use = filter(None, {model.tokenizer for model in config.models}), self._current.tokenizers
+        return Generation(config, profiles, {each: in_use.get(each) or load_tokenizer(each) for each in sources})
 
     def _replicas_of(self, settings: ModelConfig, generation: Generation) -> list[Replica]:
         """A model's replicas, which are added to the generation. Those whose settings have not changed are kept."""
@@ -155,38 +160,42 @@ class Gateway:
                 generation.replicas[name] = old if old and old.config == each else Replica(each, old)
         return [generation.replicas[name] for name in found]
 
-    async def _apply(self, config: GatewayConfig, profiles: dict[str, Profile], *, strict: bool) -> None:
-        """Set up a config's replicas and models, and switch to them.
-
-        Unless `strict`, a meter that cannot be opened is tried again, and keeps no replica out.
-        """
-        new, serving = Generation(), self.models.replicas.values()
+    async def _apply(self, new: Generation, *, strict: bool) -> None:
         try:
-            replicas = {settings.name: self._replicas_of(settings, new) for settings in config.models}
-            added = [each for each in new.replicas.values() if not (each.healthy or each in serving)]
-            if added:
-                await asyncio.wait([replica.probe() for replica in added], timeout=_NEW_REPLICA_S)
-            for settings in config.models:
-                name, tokenizer = settings.name, self._tokenizer(settings.tokenizer) if settings.tokenizer else None
-                new.models[name] = await asyncio.to_thread(
-                    Model, settings, profiles[name], tokenizer, replicas[name], self.models.get(name)
-                )
-            await self.accounting.metering.open_meters(new.served, strict=strict)
+            await self._build(new)
+            await self._switch(new, strict=strict)
         except BaseException:
             self._old.append(new)  # to be closed, as far as nothing else uses it
             await self._clear_away()
             raise
-        await self._switch(config, new)
-        for replica in added:
+
+    async def _build(self, new: Generation) -> None:
+        """Set up a generation's replicas and models. Nothing that serves is changed."""
+        replicas = [self._replicas_of(settings, new) for settings in new.config.models]
+        if probes := [replica.probe() for replica in self._added(new) if not replica.healthy]:
+            await asyncio.wait(probes, timeout=_NEW_REPLICA_S)
+        for settings, its_replicas in zip(new.config.models, replicas, strict=True):
+            profile, tokenizer = new.profiles[settings.profile], new.tokenizers.get(settings.tokenizer)
+            new.models[settings.name] = await asyncio.to_thread(
+                Model, settings, profile, tokenizer, its_replicas, self.models.get(settings.name)
+            )
+
+    def _added(self, new: Generation) -> list[Replica]:
+        return [each for name, each in new.replicas.items() if each is not self._current.replicas.get(name)]
+
+    async def _switch(self, new: Generation, *, strict: bool) -> None:
+        """Open a generation's meters, and then make it the current one in a step that no request can interrupt.
+
+        Unless `strict`, a meter that cannot be opened is tried again, and keeps no replica out.
+        """
+        await self.accounting.metering.open_meters(new.served, strict=strict)
+        for replica in self._added(new):
             if not replica.healthy:
                 log.warning("Upstream %s is left out until it is healthy: %s.", replica.name, replica.problem)
-
-    async def _switch(self, config: GatewayConfig, new: Generation) -> None:
-        """Make the new generation the current one, in one step that no request can interrupt."""
         old, self._current = self._current, new
         old.callers = set(self.intake.callers)
         self._old.append(old)
-        self.config, self.intake.config, self.accounting.settings = config, config, config.accounting
+        self.config, self.intake.config, self.accounting.settings = new.config, new.config, new.config.accounting
         for name, model in old.models.items():
             model.detach(new.models.get(name))
         self.models.clear()
@@ -223,16 +232,16 @@ class Gateway:
             if not stale:
                 return
             try:
-                await self._apply(self.config, {name: each.profile for name, each in self.models.items()}, strict=False)
+                await self._apply(replace(self._current, models={}, replicas={}), strict=False)
             except Exception as error:
                 self._stale.begin(f"Cannot follow a change in the replicas: {error}")
             else:
                 self._stale.end()
                 log.info("Serving %s on %s.", self.model_names, ", ".join(self.models.replicas))
 
-    async def _wait_for_engines(self) -> None:
+    async def _wait_for_engines(self, first: Generation) -> None:
         """Wait until all of them are healthy, or else until the time is up and one is."""
-        replicas = [each for model in self.config.models for each in self._replicas_of(model, self._current)]
+        replicas = [each for model in self.config.models for each in self._replicas_of(model, first)]
         give_up_at = time.monotonic() + self.config.startup_wait_s
         while True:
             await asyncio.gather(*(replica.probe() for replica in replicas if not replica.healthy))

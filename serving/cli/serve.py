@@ -169,7 +169,7 @@ def _refuse_open_gateway(config: "GatewayConfig") -> None:
         return
     from serving.ledger.opening import has_keys
 
-    if not _is_loopback(config.host) and not has_keys(accounting.ledger):
+    if not _is_loopback(config.host) and not has_keys(accounting.ledger, accounting.ledger_timeout_s):
         raise InputError(
             f"The ledger has no key, or does not exist, so anyone who can reach {config.host} could use this gateway. "
             "Check --ledger, and add a key with `sweetspot keys add`. To start without one, give --require-keys, which "

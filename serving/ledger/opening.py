@@ -38,11 +38,11 @@ def opened(
         yield database
 
 
-def has_keys(location: str) -> bool:
+def has_keys(location: str, timeout_s: float) -> bool:
     """Whether there is a ledger here, of any schema, that has ever had a key. It makes and changes nothing."""
     if "://" not in (name := location.removeprefix("sqlite:///")) and not Path(name).expanduser().exists():
         return False
-    with _in_use(connect(location)) as database, database.reading() as connection:
+    with _in_use(connect(location, timeout_s=timeout_s)) as database, database.reading() as connection:
         return revision_of(connection) is not None and connection.scalar(select(func.max(keys.c.id))) is not None
 
 

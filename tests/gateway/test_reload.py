@@ -1,14 +1,19 @@
 """The config, the replicas and the engines change under a running gateway."""
 
+import gc
 import json
+import shutil
 import signal
 import socket
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from serving.config import UpstreamConfig
+from serving.counting.tokenizer import Tokenizer
 from serving.upstreams.replica import Replica
+from sweetspot import InputError
 from tests.gateway.chats import conversation
 from tests.gateway.engine import MODEL
 from tests.gateway.harness import gateway_process, until
@@ -54,6 +59,39 @@ def test_a_removed_replica_drains_and_held_requests_are_not_lost(site, change):
             not in "".join(line for line in gateway.get("/metrics").data.decode().split() if "upstream=" in line)
         )
     )
+
+
+def test_a_reload_keeps_the_tokenizers_in_use_and_frees_the_others(site, engine, monkeypatch):
+    counts = {}
+
+    def load(source):
+        assert source not in counts
+        counts[source] = weakref.ref(count := lambda text: len(text))
+        return Tokenizer(count, exact=True)
+
+    monkeypatch.setattr("serving.gateway.load_tokenizer", load)
+    gateway = site.gateway(engine, tokenizer="first")
+    gateway.reload(engine, tokenizer="first", name="renamed")
+    assert gateway.chat(model="renamed").status == 200
+    gateway.reload(engine, tokenizer="second")
+    assert gateway.chat().status == 200
+    until(lambda: (gc.collect(), counts["first"]())[1] is None)
+    assert counts["second"]() is not None
+
+
+@pytest.mark.parametrize("mistake", ["chat template", "video.model", "api_key_env"])
+def test_a_start_with_a_wrong_model_makes_no_ledger(site, engine, tokenizer_folder, tmp_path, mistake):
+    shutil.copy(f"{tokenizer_folder}/tokenizer.json", tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("{% if %}")
+    model = {
+        "chat template": {"tokenizer": str(tmp_path)},
+        "video.model": {"video": {"model": str(tmp_path)}},
+        "api_key_env": {"upstreams": [{"url": engine.url, "api_key_env": "NOT_SET_ANYWHERE"}]},
+    }[mistake]
+    settings = {"wait_for_engines": False, "accounting": {"ledger": str(tmp_path / "new.db")}}
+    with pytest.raises(InputError, match=mistake):
+        site.gateway(engine, settings=settings, **model)
+    assert not (tmp_path / "new.db").exists()
 
 
 def test_no_request_is_dropped_by_reloads_under_load(site, ledger):

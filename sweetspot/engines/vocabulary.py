@@ -9,6 +9,7 @@ import shutil
 from pathlib import Path
 
 from sweetspot.files import read_json
+from sweetspot.model_files import model_file
 
 _COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 
@@ -17,9 +18,9 @@ def covering_tokenizer(tokenizer: str, config_path: Path, folder: Path) -> str:
     """`tokenizer` as it was given, or else `folder`, which then holds a copy with filler words."""
     config = read_json(config_path)
     size = config.get("vocab_size") or (config.get("text_config") or {}).get("vocab_size")
-    if not isinstance(size, int) or not (source := _find(tokenizer)) or not (source / "tokenizer.json").is_file():
+    if not isinstance(size, int) or not (source := model_file(tokenizer, "tokenizer.json")):
         return tokenizer
-    spec = read_json(source / "tokenizer.json")
+    spec = read_json(source)
     words = (spec.get("model") or {}).get("vocab")
     if not isinstance(words, dict):
         return tokenizer
@@ -32,17 +33,6 @@ def covering_tokenizer(tokenizer: str, config_path: Path, folder: Path) -> str:
     folder.mkdir()
     (folder / "tokenizer.json").write_text(json.dumps(spec))
     for name in _COMPANIONS:
-        if (source / name).is_file():
-            shutil.copyfile(source / name, folder / name)
+        if companion := model_file(tokenizer, name):
+            shutil.copyfile(companion, folder / name)
     return str(folder)
-
-
-def _find(tokenizer: str) -> Path | None:
-    if Path(tokenizer).is_dir():
-        return Path(tokenizer)
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(tokenizer, allow_patterns=["tokenizer.json", *_COMPANIONS]))
-    except Exception:  # the engine will fail on it too, and say why
-        return None

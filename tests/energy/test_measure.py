@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import psutil
 import pytest
@@ -229,6 +230,26 @@ def test_a_borrowed_tokenizer_gets_a_word_for_every_id_and_encodes_as_before(tmp
     assert filled.encode("abba<end>").ids == small.encode("abba<end>").ids == [2, 1, 0, 3]
     config.write_text('{"vocab_size": 4}')
     assert covering_tokenizer(str(tmp_path), config, tmp_path / "unused") == str(tmp_path)
+
+
+def test_a_tokenizer_is_filled_from_a_hub_that_only_serves_files_by_name(tmp_path, monkeypatch):
+    def download(repository, name):
+        if repository != "org/small":
+            raise OSError("refused")
+        if not (tmp_path / name).exists():
+            raise huggingface_hub.errors.LocalEntryNotFoundError(name)
+        return str(tmp_path / name)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
+    Tokenizer(models.BPE({"a": 0}, [])).save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text("{}")
+    (config := tmp_path / "config.json").write_text('{"vocab_size": 9}')
+    filled = Path(covering_tokenizer("org/small", config, tmp_path / "filled"))
+    assert sorted(path.name for path in filled.iterdir()) == ["tokenizer.json", "tokenizer_config.json"]
+    assert Tokenizer.from_file(str(filled / "tokenizer.json")).get_vocab_size() == 9
+    with pytest.raises(InputError, match=r"Cannot get tokenizer\.json of 'org/gated'"):
+        covering_tokenizer("org/gated", config, tmp_path / "unused")
 
 
 def test_a_damaged_tokenizer_is_refused_by_name(tmp_path):

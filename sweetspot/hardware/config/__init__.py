@@ -15,8 +15,8 @@ from sweetspot.hardware.config.fields import Config
 from sweetspot.hardware.config.layers import layer_blocks
 from sweetspot.hardware.config.quantization import PLAIN, Format, Quantization, named_format
 from sweetspot.hardware.shape import ModelShape, Weights
+from sweetspot.model_files import is_local, model_file
 
-_QUANTIZATION_FILE = "hf_quant_config.json"
 # Where a config is silent, transformers ties the embeddings of these families.
 _TIED = {"opt", "gpt2", "gpt_bigcode", "bloom", "falcon", "mpt", "starcoder2", "cohere", "cohere2"}
 _TIED |= {"gemma", "gemma2", "gemma3_text", "gemma4_text"}
@@ -28,7 +28,10 @@ def load_shape(
     """Read the shape of a model, which is given as a config.json, a folder that holds one, or a hub id."""
     text = os.fspath(model)
     _refuse_weights(text)
-    outer = read_json(_locate(text, "config.json"))
+    path = Path(text) if is_local(text) and not os.path.isdir(text) else model_file(text, "config.json")  # noqa: PTH112
+    if path is None:
+        raise InputError(f"Cannot find a config.json for {text}. Check the folder, or the hub id and the connection.")
+    outer = read_json(path)
     inner = outer.get("text_config") or outer.get("llm_config")
     fields = outer | inner if isinstance(inner, dict) else outer
     fields["quantization_config"] = (
@@ -103,14 +106,8 @@ def _context_tokens(config: Config) -> int | None:
 
 def _quantization_beside(model: str) -> Any:
     """The quantization config that NVIDIA's Model Optimizer keeps in a file of its own, if there is one."""
-    if _is_local(model):
-        folder = Path(model).parent if Path(model).name == "config.json" else Path(model)
-        return read_json(path).get("quantization") if (path := folder / _QUANTIZATION_FILE).is_file() else None
-    try:
-        path = _locate(model, _QUANTIZATION_FILE)
-    except InputError:  # few repositories have one
-        return None
-    return read_json(path).get("quantization")
+    folder = str(Path(model).absolute().parent) if Path(model).name == "config.json" else model
+    return read_json(path).get("quantization") if (path := model_file(folder, "hf_quant_config.json")) else None
 
 
 def _refuse_weights(model: str) -> None:
@@ -130,21 +127,3 @@ def _refuse_weights(model: str) -> None:
         )
     if name.endswith((".safetensors", ".bin", ".pt", ".pth")):
         raise InputError(f"{model} holds a model's weights. Give the config.json that lies beside it.")
-
-
-def _is_local(model: str) -> bool:
-    return os.path.exists(model) or model.endswith(".json") or model.startswith((".", "/", "~"))  # noqa: PTH110
-
-
-def _locate(model: str, name: str) -> Path:
-    if _is_local(model):
-        return Path(model, name) if os.path.isdir(model) else Path(model)  # noqa: PTH112 (never raises)
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(model, name))
-    except Exception as error:  # the hub's client raises its HTTP library's errors too
-        raise InputError(
-            f"Cannot get {name} of {model!r} from the Hugging Face hub ({type(error).__name__}). "
-            "Check the id, set HF_TOKEN for a gated model, or give the path of the file."
-        ) from None

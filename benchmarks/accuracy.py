@@ -13,7 +13,8 @@ from sweetspot import load_profile, predict
 from sweetspot.fitting.fit import fit_profile
 from sweetspot.fitting.regression import mape_percent
 from sweetspot.fitting.runs import Run, read_runs_csv
-from sweetspot.hardware.derivation import derive_profile, load_calibration
+from sweetspot.hardware.derivation import derive, load_calibration
+from sweetspot.hardware.layout import load_layout
 from sweetspot.model.power import with_low_idle
 from sweetspot.replay.deployment import Deployment
 from sweetspot.replay.estimate import estimate
@@ -32,7 +33,7 @@ def argonne_ratios() -> dict[tuple[str, str], list[tuple[float, float, bool]]]:
     """
     ratios: dict[tuple[str, str], list[tuple[float, float, bool]]] = {}
     for (gpu, _, model), runs in published_runs(MEASUREMENTS, "argonne_trtllm").items():
-        profile = derive_profile(MEASUREMENTS / f"models/{ARGONNE_MODELS[model]}.json", ARGONNE_GPUS[gpu])
+        profile = derive(load_layout(MEASUREMENTS / f"models/{ARGONNE_MODELS[model]}.json", ARGONNE_GPUS[gpu]))
         for run in runs:
             columns = np.tile([[run.cell.input_tokens], [run.cell.output_tokens], [0], [0]], int(run.requests))
             result = estimate(RequestLog(*columns), Deployment(profile))
@@ -133,13 +134,13 @@ def main() -> None:
     show_long_prompts(next(each for each in measured if each.name == "llama-3.1-8b@h200-vllm"))
 
     sections = json.loads((MEASUREMENTS / "video/vllm_plugin_h200.json").read_text())["sections"]
-    cost = derive_profile(MEASUREMENTS / "models/qwen2-7b.json", "h200").energy
+    cost = derive(load_layout(MEASUREMENTS / "models/qwen2-7b.json", "h200")).energy
     texts = [(map(int, name.split("/")[1:]), run) for name, run in sections.items() if name.startswith("text/")]
     ratios = [cost.request(*lengths, r["concurrency"]) * r["requests"] / r["energy_joules"] for lengths, r in texts]
     print(f"Qwen2-7B shape, derived: {mape_percent(np.array(ratios)):.1f}")
     lengths = [[64], [256], [1024], [4096]], [64, 256, 1024]
     for model in ("qwen2-7b", "llama-3.1-8b", "llama-3.2-1b", "gemma-2-9b"):
-        profiles = derive_profile(MEASUREMENTS / f"models/{model}.json", "h100"), f"{model}@h100-trtllm"
+        profiles = derive(load_layout(MEASUREMENTS / f"models/{model}.json", "h100")), f"{model}@h100-trtllm"
         derived, published = (predict(*lengths, concurrency=1000, profile=each).energy_joules for each in profiles)
         print(f"{model}, derived against the paper's row: {mape_percent(derived / published):.0f}")
     argonne = argonne_ratios()

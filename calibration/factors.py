@@ -11,9 +11,7 @@ from sweetspot.fitting.environment import Environment
 from sweetspot.fitting.regression import COVERAGE, solve_relative
 from sweetspot.fitting.runs import Run
 from sweetspot.hardware.derivation import Calibration, GpuEfficiency, derive, features
-from sweetspot.hardware.gpu import Gpu
-from sweetspot.hardware.parallelism import Parallelism
-from sweetspot.hardware.shape import ModelShape
+from sweetspot.hardware.layout import Layout
 from sweetspot.hardware.work import Bound, OperatingPoint, count_work, link_seconds
 from sweetspot.tables.values import Floats
 
@@ -36,11 +34,9 @@ class Measured:
     """The runs of one model on one kind and number of GPUs. Every run has a duration."""
 
     name: str
-    shape: ModelShape
-    gpu: Gpu
+    layout: Layout
     runs: Sequence[Run]
     environment: Environment
-    split: Parallelism
 
     @property
     def model(self) -> str:
@@ -52,22 +48,22 @@ class Measured:
         """[runs, kinds]: the GPU-seconds that each kind of work would take at the GPU's ceiling."""
         rows = []
         for run in self.runs:
-            kinds = count_work(self.shape, self.gpu, OperatingPoint(*run.cell[:2]), self.split)
+            kinds = count_work(self.layout, OperatingPoint(*run.cell[:2]))
             rows.append([cost.request(*run.cell) * unit_s * run.requests for _, cost, unit_s in kinds.values()])
         return np.array(rows)
 
     @cached_property
     def totals(self) -> Floats:
         """[4, runs]: GPU-seconds in all, GPU-seconds on the links, joules over the power limit, and the load."""
-        gpus, link = self.split.gpus, link_seconds(self.shape, self.gpu, self.split.gpus)
+        gpus, link = self.layout.gpus, link_seconds(self.layout)
         rows = [(r.duration_s, link.request(*r.cell) * r.requests, r.energy_joules, r.cell[2]) for r in self.runs]
-        return np.asarray(np.array(rows) * [gpus, gpus, 1 / self.gpu.power_watts, 1]).T
+        return np.asarray(np.array(rows) * [gpus, gpus, 1 / self.layout.gpu.power_watts, 1]).T
 
     def derived_ratios(self, calibration: Calibration) -> Ratios:
         """Compare each run with the profile that `calibration` derives for it."""
         rows = []
         for run in self.runs:
-            profile = derive(self.shape, self.gpu, calibration, self.split, OperatingPoint(*run.cell[:2]))
+            profile = derive(self.layout, OperatingPoint(*run.cell[:2]), calibration)
             assert profile.time and run.duration_s
             joules, seconds = (cost.request(*run.cell) * run.requests for cost in (profile.energy, profile.time))
             rows.append([joules / run.energy_joules, seconds / run.duration_s, profile.relative_error])
@@ -93,17 +89,20 @@ def left_out_ratios(measured: Sequence[Measured]) -> dict[str, Ratios]:
 
 def _fit(measured: Sequence[Measured]) -> Calibration:
     """Fit the seconds first, then the work that the base power for those seconds leaves of the joules."""
-    sheets = {str(each.gpu.key): each.gpu for each in sorted(measured, key=lambda each: str(each.gpu.key))}
+    sheets = {
+        str(each.layout.gpu.key): each.layout.gpu
+        for each in sorted(measured, key=lambda each: str(each.layout.gpu.key))
+    }
     idle, low_idle = (
-        {key: _mean([getattr(m.environment, name) for m in measured if m.gpu == gpu]) for key, gpu in sheets.items()}
+        {key: _mean([getattr(m.environment, name) for m in measured if m.layout.gpu.key == key]) for key in sheets}
         for name in ("idle_watts", "low_idle_watts")
     )
     shares = {key: watts / sheets[key].power_watts for key, watts in idle.items() if watts}
     base_share = float(np.mean(list(shares.values())))
 
-    kinds = count_work(measured[0].shape, measured[0].gpu, OperatingPoint(), measured[0].split)
+    kinds = count_work(measured[0].layout, OperatingPoint())
     bounds = np.array([[bound == each for each in get_args(Bound)] for bound, _, _ in kinds.values()], dtype=float)
-    keys = [str(each.gpu.key) for each in measured for _ in each.runs]
+    keys = [str(each.layout.gpu.key) for each in measured for _ in each.runs]
     ideal_s = np.vstack([each.ideal_s for each in measured])
     taken_s, link_s, at_limit_s, loads = np.hstack([each.totals for each in measured])
     weights = np.where(loads > _CROWD, _CROWD_WEIGHT, 1)
@@ -116,12 +115,12 @@ def _fit(measured: Sequence[Measured]) -> Calibration:
     def by_kind(factors: Floats) -> dict[str, float]:
         return dict(zip(kinds, factors.tolist(), strict=True))
 
-    sizes = [round(each.shape.active_parameters) for each in measured]
+    sizes = [round(each.layout.shape.active_parameters) for each in measured]
     return Calibration(
         base_share=base_share,
         relative_error=0.0,
         active_parameters=[min(sizes), max(sizes)],
-        features=sorted({name for each in measured for name in features(each.shape, each.gpu, each.split)}),
+        features=sorted({name for each in measured for name in features(each.layout)}),
         gpus={key: GpuEfficiency(by_kind(work[key]), by_kind(time[key]), idle[key], low_idle[key]) for key in sheets},
     )
 

@@ -12,7 +12,7 @@ from sweetspot.fitting.environment import Environment, common_environment
 from sweetspot.fitting.runs import Run, read_runs_csv
 from sweetspot.hardware.config import load_shape
 from sweetspot.hardware.gpu import load_gpu
-from sweetspot.hardware.parallelism import Parallelism
+from sweetspot.hardware.layout import Layout
 from sweetspot.hardware.shape import ModelShape
 from sweetspot.model.profile import Cell
 
@@ -41,9 +41,7 @@ def sweeps(measurements: Path, folders: Iterable[str] = ("runs", "calibration"))
     for name, group in groupby(files, key=lambda path: path.stem.rpartition(".")[0]):
         paths, gpu = list(group), load_gpu(name.partition("@")[2].partition("-")[0])
         runs = [run for path in paths for run in read_runs_csv(path)]
-        measured.append(
-            Measured(name, shape_of(measurements, name), gpu, runs, common_environment(paths), Parallelism())
-        )
+        measured.append(Measured(name, Layout(shape_of(measurements, name), gpu), runs, common_environment(paths)))
     return measured
 
 
@@ -61,12 +59,12 @@ def calibration_runs(measurements: Path) -> list[Measured]:
     """All that derived profiles are calibrated on: our own sweeps, and ML.ENERGY's runs with trained weights."""
     measured, trained = sweeps(measurements), Environment(random_weights=False)
     for (gpu, gpus, model), runs in published_runs(measurements, "ml_energy_vllm").items():
-        shape = shape_of(measurements, model)
-        measured.append(Measured(f"{model}@{gpus}x{gpu}", shape, load_gpu(gpu), runs, trained, Parallelism(gpus)))
+        layout = Layout(shape_of(measurements, model), load_gpu(gpu), gpus)
+        measured.append(Measured(f"{model}@{gpus}x{gpu}", layout, runs, trained))
 
     def with_idle(each: Measured) -> Measured:
         missing = (name for name in ("idle_watts", "low_idle_watts") if getattr(each.environment, name) is None)
-        watts = {name: idle_watts(measurements, str(each.gpu.key), name) for name in missing}
+        watts = {name: idle_watts(measurements, str(each.layout.gpu.key), name) for name in missing}
         return replace(each, environment=each.environment.model_copy(update=watts))
 
     return [with_idle(each) for each in measured]

@@ -16,7 +16,6 @@ from sweetspot.fitting.regression import ratios, solve
 from sweetspot.fitting.runs import Run, read_runs_csv
 from sweetspot.hardware.derivation import CALIBRATION_PATH
 from sweetspot.hardware.gpu import load_gpu
-from sweetspot.hardware.memory import kv_capacity_tokens
 from sweetspot.model.cost import TERMS, Cost
 from sweetspot.model.profile import DEFAULT_PROFILE, FittedRange, Observation, Profile
 from sweetspot.model.profile_file import SHIPPED, save_profile
@@ -54,8 +53,8 @@ def _profile(measured: Measured) -> Profile:
     """Fit a sweep. The profile gets the whole GPU's KV capacity, which the sweep may have lacked."""
     return replace(
         fit_profile(measured.runs, measured.name, measured.environment).profile,
-        kv_capacity_tokens=kv_capacity_tokens(measured.shape, measured.gpu),
-        context_tokens=measured.shape.context_tokens,
+        kv_capacity_tokens=measured.layout.kv_capacity_tokens(),
+        context_tokens=measured.layout.shape.context_tokens,
     )
 
 

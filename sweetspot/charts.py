@@ -15,7 +15,8 @@ from sweetspot.files import file_errors
 from sweetspot.hardware.roofline import Roofline
 from sweetspot.model.prediction import predict
 from sweetspot.model.profile import Profile
-from sweetspot.replay.comparison import Comparison
+from sweetspot.replay.comparison import short_name
+from sweetspot.replay.result import Row
 
 
 def new_figure(title: str, width: float, height: float = 4.8) -> Figure:
@@ -67,23 +68,22 @@ def draw_roofline(result: Roofline, title: str, path: Path) -> None:
     save(figure, path)
 
 
-def draw_comparison(
-    rows: Sequence[Comparison], target_ms: float, budget_kwh: float | None, title: str, path: Path
-) -> None:
+def draw_comparison(rows: Sequence[Row], target_ms: float, budget_kwh: float | None, title: str, path: Path) -> None:
     """A line for each row: its energy a day with its range, and its time a token."""
     figure = new_figure(title, width=12, height=1.8 + 0.35 * len(rows))
     energy, speed = figure.subplots(1, 2, sharey=True, width_ratios=[3, 2])
     for line, row in enumerate(rows):
-        colour = "tab:green" if row.largest_within_budget else "tab:blue" if row.meets_target else "tab:grey"
-        if row.kwh_per_day is not None and row.kwh_per_day_range:
-            energy.barh(line, row.kwh_per_day, color=colour, alpha=0.6)
-            energy.plot(row.kwh_per_day_range, [line, line], "k|-", linewidth=1)
-        if row.token_p50_ms is not None:
-            speed.plot([row.token_p50_ms, row.token_p95_ms], [line, line], "o-", markevery=[0], color=colour)
+        colour = "tab:green" if row["largest_within_budget"] else "tab:blue" if row["meets_target"] else "tab:grey"
+        if row["kwh_per_day"] is not None:
+            energy.barh(line, row["kwh_per_day"], color=colour, alpha=0.6)
+            energy.plot(row["kwh_per_day_range"], [line, line], "k|-", linewidth=1)
+        if row["token_p50_ms"] is not None:
+            speed.plot([row["token_p50_ms"], row["token_p95_ms"]], [line, line], "o-", markevery=[0], color=colour)
     labels = [
-        f"{row.short_model}, {row.gpus} × {row.gpu} ({row.source}{', too slow' * (not row.meets_target)})"
-        if row.gpus
-        else f"{row.short_model} cannot run on {row.gpu}"
+        f"{short_name(row['model'])}, {row['gpus']} × {row['gpu']} "
+        f"({row['source']}{', too slow' * (not row['meets_target'])})"
+        if row["gpus"]
+        else f"{short_name(row['model'])} cannot run on {row['gpu']}"
         for row in rows
     ]
     energy.set_yticks(range(len(rows)), labels, parse_math=False)
@@ -132,7 +132,7 @@ def _parity(figure: Figure, axes: Axes, profile: Profile) -> None:
 
 
 def draw_policies(
-    rows: Sequence[Mapping[str, Any]], requests: int, replicas: Mapping[str, Any], span_s: float, title: str, path: Path
+    rows: Sequence[Row], requests: int, replicas: Mapping[str, Any], span_s: float, title: str, path: Path
 ) -> None:
     """For `sweetspot simulate`: each row's joules against its latency, and some counts of `replicas` over time."""
     figure = new_figure(title, width=11, height=8)

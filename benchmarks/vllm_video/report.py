@@ -16,7 +16,8 @@ from pathlib import Path
 
 from benchmarks.vllm_video.load import MODEL, Json, video_request
 from sweetspot.engines import EMBEDDED_MODEL
-from sweetspot.hardware.derivation import derive_profile
+from sweetspot.hardware.derivation import derive
+from sweetspot.hardware.layout import load_layout
 from sweetspot.model.profile_file import save_profile
 
 _LANGUAGE_MODELS = {"llava-onevision-7b": "qwen2-7b.json", "qwen3-vl-8b": "qwen3-8b.json"}
@@ -50,7 +51,7 @@ def quotes(environment: Json, shape: str, clip: Path, side: str, runs: dict[str,
     found, gpu = {}, next(key for key in ("h100", "h200") if key in environment["gpu"].lower())
     with closing(Site()) as site, tempfile.TemporaryDirectory() as folder:
         config = Path(__file__).parents[2] / "measurements/models" / _LANGUAGE_MODELS[shape]
-        save_profile(derive_profile(config, gpu), path := Path(folder, "profile.json"))
+        save_profile(derive(load_layout(config, gpu)), path := Path(folder, "profile.json"))
         video = {"model": shape, "pruning": "plugin", "keep": environment["keep"] if "plugin" in side else 1}
         video["engine_decoder"] = "nvdec" if side == "plugin" else "cpu"
         gateway = site.gateway(site.engine(), name=MODEL, profile=str(path), tokenizer=EMBEDDED_MODEL, video=video)

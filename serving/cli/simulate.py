@@ -30,8 +30,9 @@ from sweetspot.replay.deployment import Deployment
 from sweetspot.replay.fleet import FleetSimulator, target_ms
 from sweetspot.replay.log import RequestLog
 from sweetspot.replay.rates import Rates, rates_of
+from sweetspot.replay.result import Row
 from sweetspot.replay.run import arrivals
-from sweetspot.replay.verdict import Row, policy_rows, verdict
+from sweetspot.replay.verdict import policy_rows, verdict
 from sweetspot.scheduling.settings import SchedulingSettings
 
 _PATH = click.Path(path_type=Path)

@@ -8,8 +8,9 @@ from serving.errors import log
 from serving.launch.hardware import Gpus
 from serving.upstreams.models import describes
 from sweetspot import DEFAULT_PROFILE, InputError, Profile, load_profile, profile_names
-from sweetspot.hardware.derivation import derive_profile
+from sweetspot.hardware.derivation import derive
 from sweetspot.hardware.gpu import load_gpu
+from sweetspot.hardware.layout import load_layout
 
 
 def choose_profile(facts: dict[str, Any], gpus: Gpus | None, scratch: Path) -> tuple[Profile, bool]:
@@ -45,4 +46,4 @@ def _derived(facts: dict[str, Any], gpus: Gpus, scratch: Path) -> tuple[Profile,
     (scratch / "config.json").write_text(json.dumps(config))
     on_loading = None if config.get("quantization_config") else facts["quantization"]
     options = {"weight_dtype": on_loading, "kv_dtype": facts["kv_dtype"], "tensor_parallel": gpus.number}
-    return derive_profile(scratch, gpu, **options), known
+    return derive(load_layout(scratch, gpu, **options)), known

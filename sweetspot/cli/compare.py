@@ -23,12 +23,12 @@ from sweetspot.errors import InputError
 from sweetspot.footprint import Factors
 from sweetspot.hardware.config import load_shape
 from sweetspot.hardware.gpu import load_gpu
-from sweetspot.model.profile import Profile
 from sweetspot.model.profile_file import load_profile
 from sweetspot.model.uncertainty import WARNINGS
-from sweetspot.replay.comparison import Comparison, compared, derived_candidate, profile_candidate, with_budget
+from sweetspot.replay.comparison import compared, derived_candidate, profile_candidate, short_name, with_budget
 from sweetspot.replay.deployment import Deployment
 from sweetspot.replay.log import RequestLog
+from sweetspot.replay.result import Row
 from sweetspot.replay.run import arrival_times, arrivals
 from sweetspot.replay.sizing import default_target_ms
 from sweetspot.scheduling.settings import DEFAULT_MAX_BATCH, SchedulingSettings
@@ -100,20 +100,21 @@ def command(
     factors = Factors(**{name: value for name, value in given.items() if value is not None})
     scheduling = SchedulingSettings(max_batch=max_batch or DEFAULT_MAX_BATCH)
 
-    def deploy(profile: Profile, split: int) -> Deployment:
-        profile = with_idle(profile, idle_watts and idle_watts * split, low_idle)
-        return Deployment(profile, scheduling=scheduling, pace_ms=pace_ms)
-
     shapes, sheets = [load_shape(each, weight_dtype, kv_dtype) for each in _items(models)], map(load_gpu, _items(gpus))
-    candidates = [derived_candidate(*pair, log, tensor_parallel, deploy) for pair in product(shapes, sheets)]
-    candidates += [profile_candidate(load_profile(each), deploy) for each in _items(profiles)]
-    rows = [compared(each, log, target_ms, factors) for each in simulating(candidates)]
-    if budget_kwh_per_day is not None:
-        rows = with_budget(rows, budget_kwh_per_day)
+    candidates = [derived_candidate(*pair, log, tensor_parallel) for pair in product(shapes, sheets)]
+    candidates += [profile_candidate(load_profile(each)) for each in _items(profiles)]
+    rows = []
+    for candidate, splits in simulating(candidates):
+        deployments = []
+        for profile in splits:
+            watts = idle_watts and idle_watts * (profile.gpu_count if candidate.parameters else 1)
+            deployments.append(Deployment(with_idle(profile, watts, low_idle), scheduling=scheduling, pace_ms=pace_ms))
+        rows.append(compared(deployments, log, target_ms, factors) | candidate._asdict())
+    rows = with_budget(rows, budget_kwh_per_day)
 
-    codes = list(dict.fromkeys(code for row in rows for code in row.warnings))
+    codes = list(dict.fromkeys(code for row in rows for code in row["warnings"]))
     for code in codes:
-        numbers = [str(number) for number, row in enumerate(rows, 1) if code in row.warnings]
+        numbers = [str(number) for number, row in enumerate(rows, 1) if code in row["warnings"]]
         where = "" if len(numbers) == len(rows) else f"Row{'s' * (len(numbers) > 1)} {', '.join(numbers)}: "
         warn(f"{where}{WARNINGS.get(code, 'See the provenance of the profile.')} [{code}]")
     span_s = float(arrival_times(log).max())
@@ -121,7 +122,7 @@ def command(
     if as_json:
         setting = {"requests": len(log), "span_s": span_s, "target_token_ms": target_ms, "pace_ms": pace_ms}
         setting |= {"budget_kwh_per_day": budget_kwh_per_day, **asdict(factors)}  # type: ignore[dict-item]
-        print_json({"source": "simulated", **setting, "rows": [asdict(row) for row in rows], "warnings": codes})
+        print_json({"source": "simulated", **setting, "rows": rows, "warnings": codes})
     else:
         click.echo(f"{title}\n")
         _print(rows, budget_kwh_per_day)
@@ -137,54 +138,54 @@ def _items(options: tuple[str, ...]) -> list[str]:
     return list(dict.fromkeys(item.strip() for item in items))
 
 
-def _print(rows: list[Comparison], budget_kwh_per_day: float | None) -> None:
-    columns: dict[str, Callable[[Comparison], str]] = {
-        "model": lambda row: row.short_model,
-        "GPU": lambda row: row.gpu,
-        "figures": lambda row: row.source,
-        "fits on": lambda row: str(row.gpus_to_fit or "none"),
+def _print(rows: list[Row], budget_kwh_per_day: float | None) -> None:
+    columns: dict[str, Callable[[Row], str]] = {
+        "model": lambda row: short_name(row["model"]),
+        "GPU": lambda row: row["gpu"],
+        "figures": lambda row: row["source"],
+        "fits on": lambda row: str(row["gpus_to_fit"] or "none"),
         "GPUs needed": _gpus,
-        "kJ with idle": lambda row: _ranged(row.total_joules, (row.low_joules, row.high_joules), 1e-3),
-        "kWh a day": lambda row: _ranged(row.kwh_per_day, row.kwh_per_day_range),
-        "token ms": lambda row: percentiles(row.token_p50_ms, row.token_p95_ms),
-        "latency s": lambda row: percentiles(row.latency_p50_s, row.latency_p95_s),
+        "kJ with idle": lambda row: _ranged(row["total_joules"], (row["low_joules"], row["high_joules"]), 1e-3),
+        "kWh a day": lambda row: _ranged(row["kwh_per_day"], row["kwh_per_day_range"]),
+        "token ms": lambda row: percentiles(row["token_p50_ms"], row["token_p95_ms"]),
+        "latency s": lambda row: percentiles(row["latency_p50_s"], row["latency_p95_s"]),
     }
-    if any(row.cost is not None for row in rows):
-        columns["cost"] = lambda row: _ranged(row.cost, row.cost_range)
-    if any(row.co2e_grams is not None for row in rows):
-        columns["g CO2e"] = lambda row: _ranged(row.co2e_grams, row.co2e_grams_range)
+    if any(row["cost"] is not None for row in rows):
+        columns["cost"] = lambda row: _ranged(row["cost"], row["cost_range"])
+    if any(row["co2e_grams"] is not None for row in rows):
+        columns["g CO2e"] = lambda row: _ranged(row["co2e_grams"], row["co2e_grams_range"])
     cells = [
-        [f"{number}{' *' * row.largest_within_budget}", *(cell(row) for cell in columns.values())]
+        [f"{number}{' *' * row['largest_within_budget']}", *(cell(row) for cell in columns.values())]
         for number, row in enumerate(rows, 1)
     ]
     print_table(["", *columns], cells, text_columns=4)
     click.echo("Ranges are under the figures. Times are the median / the 95th percentile.")
-    if any((row.tensor_parallel or 1) > 1 for row in rows):
+    if any((row["tensor_parallel"] or 1) > 1 for row in rows):
         click.echo("6 = 3 × 2 would mean three replicas, each split over two GPUs.")
     if budget_kwh_per_day is None:
         return
     budget = f"the target within {budget_kwh_per_day:g} kWh a day"
-    if best := next((row for row in rows if row.largest_within_budget), None):
-        doubt = " The top of its range is over the budget." * (max(best.kwh_per_day_range or [0]) > budget_kwh_per_day)
-        click.echo(
-            f"* The largest model that meets {budget} is {best.short_model}, on {best.gpus} × {best.gpu}.{doubt}"
-        )
-    elif any(row.parameters for row in rows):
+    if best := next((row for row in rows if row["largest_within_budget"]), None):
+        choice = f"{short_name(best['model'])}, on {best['gpus']} × {best['gpu']}"
+        doubt = " The top of its range is over the budget." * (max(best["kwh_per_day_range"]) > budget_kwh_per_day)
+        click.echo(f"* The largest model that meets {budget} is {choice}.{doubt}")
+    elif any(row["parameters"] for row in rows):
         click.echo(f"No --model meets {budget}.")
     for number, row in enumerate(rows, 1):
-        if not row.parameters:  # a profile does not say how large its model is, so it cannot earn the star
-            verdict = "meets" if row.meets_target and row.within_budget else "does not meet"
-            unknown = row.meets_target and row.within_budget is None
+        if not row["parameters"]:  # a profile does not say how large its model is, so it cannot earn the star
+            verdict = "meets" if row["meets_target"] and row["within_budget"] else "does not meet"
+            unknown = row["meets_target"] and row["within_budget"] is None
             click.echo(f"Row {number} {'has no idle power, so it may not meet' if unknown else verdict} {budget}.")
 
 
-def _gpus(row: Comparison) -> str:
-    if row.gpus is None:
-        return "does not fit" if "weights_do_not_fit" in row.warnings else "too many"
-    count = f"{row.gpus} = {row.replicas} × {row.tensor_parallel}" if row.tensor_parallel != 1 else str(row.gpus)
-    if row.gpus_range is None:
+def _gpus(row: Row) -> str:
+    if row["gpus"] is None:
+        return "does not fit" if "weights_do_not_fit" in row["warnings"] else "too many"
+    gpus, split = row["gpus"], row["tensor_parallel"]
+    count = str(gpus) if split == 1 else f"{gpus} = {gpus // split} × {split}"
+    if row["gpus_range"] is None:
         return f"{count}\ntoo slow"
-    least, most = row.gpus_range
+    least, most = row["gpus_range"]
     return count if least == most else f"{count}\n{least} or more" if most is None else f"{count}\n{least}–{most}"
 
 

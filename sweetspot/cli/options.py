@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce, wraps
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,6 +14,9 @@ from sweetspot.model.prediction import MAX_TOKENS
 from sweetspot.model.profile import DEFAULT_PROFILE, Profile
 from sweetspot.model.profile_file import load_profile
 from sweetspot.pacing import MAX_PACE_MS
+
+if TYPE_CHECKING:
+    from sweetspot.hardware.layout import Layout
 
 Command = Callable[..., None]
 
@@ -142,16 +145,22 @@ def chosen_profile(
     **hardware: Any,
 ) -> Profile:
     """Load or derive the profile that the options name. A derived one is most exact near these `lengths`."""
-    hardware = {name: value for name, value in hardware.items() if value not in (None, False)}
-    if not hardware:
+    if all(value in (None, False) for value in hardware.values()):
         return with_idle(load_profile(DEFAULT_PROFILE if profile is None else profile), idle_watts, low_idle)
     if profile is not None:
         raise InputError("Give either --profile, or --model with --gpu, not both.")
-    if not {"model", "gpu"} <= hardware.keys():
-        raise InputError("A derived profile needs both --model and --gpu, as in: --model config.json --gpu h100.")
-    from sweetspot.hardware.derivation import derive_profile
+    from sweetspot.hardware.derivation import derive
     from sweetspot.hardware.work import OperatingPoint
 
+    layout = chosen_layout(**hardware)
     at = OperatingPoint(**{name: each for name, each in zip(OperatingPoint._fields, lengths, strict=True) if each})
-    replica_watts = idle_watts and idle_watts * hardware.get("tensor_parallel", 1) * hardware.get("data_parallel", 1)
-    return with_idle(derive_profile(**hardware, at=at), replica_watts, low_idle)
+    return with_idle(derive(layout, at), idle_watts and idle_watts * layout.gpus, low_idle)
+
+
+def chosen_layout(model: str | None, gpu: str | None, **options: Any) -> "Layout":
+    """The model and the GPUs that `hardware_options` name."""
+    if model is None or gpu is None:
+        raise InputError("Give both --model and --gpu, as in: --model config.json --gpu h100.")
+    from sweetspot.hardware.layout import load_layout
+
+    return load_layout(model, gpu, **{name: value for name, value in options.items() if value is not None})

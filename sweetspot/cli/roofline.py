@@ -2,16 +2,14 @@
 
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import click
 
-from sweetspot.cli.options import ListOf, Number, hardware_options, picture
+from sweetspot.cli.options import ListOf, Number, chosen_layout, hardware_options, picture
 from sweetspot.cli.output import figure, json_option, print_json, print_table, print_warnings, warn
 from sweetspot.errors import InputError
-from sweetspot.hardware.config import load_shape
-from sweetspot.hardware.derivation import derive, load_calibration
-from sweetspot.hardware.gpu import load_gpu
-from sweetspot.hardware.parallelism import Parallelism
+from sweetspot.hardware.derivation import derive
 from sweetspot.hardware.roofline import roofline
 from sweetspot.hardware.work import OperatingPoint
 from sweetspot.model.prediction import MAX_TOKENS, predict
@@ -27,30 +25,21 @@ from sweetspot.model.profile_file import load_profile
 @click.option("--plot", type=picture, help="Draw the roofline to a PNG, SVG or PDF.")
 @json_option
 def command(
-    model: str | None,
-    gpu: str | None,
-    weight_dtype: str | None,
-    kv_dtype: str | None,
-    tensor_parallel: int | None,
-    data_parallel: int | None,
-    expert_parallel: bool,
     input_tokens: int,
     output_tokens: int,
     loads: list[float],
     profile: str | None,
     plot: Path | None,
     as_json: bool,
+    **hardware: Any,
 ) -> None:
     """Show each phase's operational intensity, what bounds it, and how far it is from the ceiling."""
-    if model is None or gpu is None:
-        raise InputError("A roofline needs both --model and --gpu, as in: --model config.json --gpu h100.")
-    sheet, split = load_gpu(gpu), Parallelism(tensor_parallel or 1, data_parallel or 1, expert_parallel)
-    shape = load_shape(model, weight_dtype, kv_dtype)
-    at = OperatingPoint(input_tokens, output_tokens)
-    timing = load_profile(profile) if profile else derive(shape, sheet, load_calibration(), split, at)
+    layout, at = chosen_layout(**hardware), OperatingPoint(input_tokens, output_tokens)
+    shape, sheet = layout.shape, layout.gpu
+    timing = load_profile(profile) if profile else derive(layout, at)
     if timing.time is None:
         raise InputError(f"The profile {timing.name} has no times. Leave out --profile to derive them.")
-    result = roofline(shape, sheet, split, at, loads, timing.time)
+    result = roofline(layout, at, loads, timing.time)
     if profile:
         described = f"{timing.name} describes {timing.model or 'an unnamed model'} on {timing.gpu or 'an unnamed GPU'}"
         most = timing.fitted_range.concurrency[1]
@@ -61,7 +50,7 @@ def command(
         if timing.model != shape.name or sheet.name.split()[0] not in (timing.gpu or "").split():
             warn(f"{described}. Its times hold only if that is {shape.name} on the {sheet.name}.")
     source = "measured" if timing.source == "measured" else "derived"
-    count = f"{split.gpus} × " if split.gpus > 1 else ""
+    count = f"{layout.gpus} × " if layout.gpus > 1 else ""
     title = f"{shape.name} on {count}{sheet.name}, {input_tokens:,} in and {output_tokens:,} out"
     warnings = predict(input_tokens, output_tokens, concurrency=loads, profile=timing).warnings
     print_warnings(warnings, timing)

@@ -5,15 +5,12 @@ energy that the GPU would draw in that time at its power limit. The base power f
 """
 
 import json
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from sweetspot.hardware.config import load_shape
 from sweetspot.hardware.gpu import Gpu, load_gpu
-from sweetspot.hardware.memory import gpus_to_fit, kv_capacity_tokens
-from sweetspot.hardware.parallelism import Parallelism
+from sweetspot.hardware.layout import Layout, splits_that_fit
 from sweetspot.hardware.shape import ModelShape
 from sweetspot.hardware.work import USUAL_LENGTHS, OperatingPoint, count_work, link_seconds
 from sweetspot.model.cost import Cost, weighted_sum
@@ -52,46 +49,29 @@ class Calibration:
     gpus: dict[str, GpuEfficiency]
 
 
-def derive_profile(
-    model: str | os.PathLike[str],
-    gpu: str | os.PathLike[str],
-    *,
-    weight_dtype: str | None = None,
-    kv_dtype: str | None = None,
-    tensor_parallel: int = 1,
-    data_parallel: int = 1,
-    expert_parallel: bool = False,
-    at: OperatingPoint = USUAL_LENGTHS,
-) -> Profile:
-    """Derive the profile of a config.json, its folder or a hub id, on a named GPU or one in a JSON file."""
-    sheet, split = load_gpu(gpu), Parallelism(tensor_parallel, data_parallel, expert_parallel)
-    return derive(load_shape(model, weight_dtype, kv_dtype), sheet, load_calibration(), split, at)
-
-
 def load_calibration() -> Calibration:
     """The shipped calibration, which `make profiles` writes."""
     fields = json.loads(CALIBRATION_PATH.read_bytes())
     return Calibration(gpus={key: GpuEfficiency(**each) for key, each in fields.pop("gpus").items()}, **fields)
 
 
-def derive(shape: ModelShape, gpu: Gpu, calibration: Calibration, split: Parallelism, at: OperatingPoint) -> Profile:
-    """Derive a profile, whose joules are those of all its GPUs."""
-    split.check(shape)
-    gpus = split.gpus
+def derive(layout: Layout, at: OperatingPoint = USUAL_LENGTHS, calibration: Calibration | None = None) -> Profile:
+    """Derive a profile, by default with the shipped calibration. Its joules are those of all its GPUs."""
+    shape, gpu, gpus, calibration = layout.shape, layout.gpu, layout.gpus, calibration or load_calibration()
     other_gpu = gpu.key not in calibration.gpus
     calibrated_on = _nearest_measured(calibration, gpu) if other_gpu else str(gpu.key)
     factors = calibration.gpus[calibrated_on]
     factors = _borrowed(factors, gpu, calibration.base_share) if other_gpu else factors
-    kinds = count_work(shape, gpu, at, split)
+    kinds = count_work(layout, at)
 
     def total(factors: dict[str, float], scale: float) -> Cost:
         return weighted_sum((cost, scale * unit_s * factors[kind]) for kind, (_, cost, unit_s) in kinds.items())
 
     idle_watts = gpus * (factors.idle_watts or round(calibration.base_share * gpu.power_watts, 1))
-    time = weighted_sum([(total(factors.time, 1 / gpus), 1), (link_seconds(shape, gpu, gpus), 1)])
+    time = weighted_sum([(total(factors.time, 1 / gpus), 1), (link_seconds(layout), 1)])
     work = total(factors.work, gpu.power_watts)
-    unmeasured = _unmeasured(shape, gpu, split, calibration)
-    capacity = kv_capacity_tokens(shape, gpu, split.tensor, sum(at), split.data)
+    unmeasured = _unmeasured(layout, calibration)
+    capacity = layout.kv_capacity_tokens(sum(at))
     codes = {
         "weights_do_not_fit": not capacity,
         "not_measured": True,
@@ -121,7 +101,7 @@ def derive(shape: ModelShape, gpu: Gpu, calibration: Calibration, split: Paralle
         low_idle_watts=factors.low_idle_watts and factors.low_idle_watts * gpus,
         kv_capacity_tokens=capacity,
         context_tokens=shape.context_tokens,
-        gpus_to_fit=None if capacity else gpus_to_fit(shape, gpu),
+        gpus_to_fit=None if capacity else min(splits_that_fit(shape, gpu), default=None),
         model=shape.name,
         gpu=gpu.name,
         gpu_count=gpus,
@@ -129,22 +109,22 @@ def derive(shape: ModelShape, gpu: Gpu, calibration: Calibration, split: Paralle
     )
 
 
-def features(shape: ModelShape, gpu: Gpu, split: Parallelism) -> set[str]:
+def features(layout: Layout) -> set[str]:
     """In words, what sets a deployment apart from a dense 16-bit transformer on one GPU."""
     several = {
-        "tensor parallelism": split.tensor > 1,
-        "data parallelism": split.data > 1,
-        "GPUs without NVLink": split.gpus > 1 and gpu.link_gb_s < _SLOWEST_NVLINK_GB_S,
-        "more than one server": split.gpus > 8,
-        "8-bit experts on one GPU": "8-bit experts" in shape.traits and split.gpus == 1,
+        "tensor parallelism": layout.tensor > 1,
+        "data parallelism": layout.data > 1,
+        "GPUs without NVLink": layout.gpus > 1 and layout.gpu.link_gb_s < _SLOWEST_NVLINK_GB_S,
+        "more than one server": layout.gpus > 8,
+        "8-bit experts on one GPU": "8-bit experts" in layout.shape.traits and layout.gpus == 1,
     }
-    return {*shape.traits, *(name for name, present in several.items() if present)}
+    return {*layout.shape.traits, *(name for name, present in several.items() if present)}
 
 
-def _unmeasured(shape: ModelShape, gpu: Gpu, split: Parallelism, calibration: Calibration) -> list[str]:
+def _unmeasured(layout: Layout, calibration: Calibration) -> list[str]:
     smallest, largest = calibration.active_parameters
-    other_size = not smallest / 2 <= shape.active_parameters <= largest * 2
-    return sorted(features(shape, gpu, split) - set(calibration.features)) + ["a model of this size"] * other_size
+    other_size = not smallest / 2 <= layout.shape.active_parameters <= largest * 2
+    return sorted(features(layout) - set(calibration.features)) + ["a model of this size"] * other_size
 
 
 def _nearest_measured(calibration: Calibration, gpu: Gpu) -> str:

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 
-from sweetspot.hardware.gpu import Gpu
-from sweetspot.hardware.parallelism import Parallelism
-from sweetspot.hardware.shape import ModelShape
+from sweetspot.hardware.layout import Layout
 from sweetspot.hardware.work import OperatingPoint, count_work
 from sweetspot.model.cost import Cost
 
@@ -34,11 +32,10 @@ class Roofline:
     phases: list[Phase]
 
 
-def roofline(
-    shape: ModelShape, gpu: Gpu, split: Parallelism, at: OperatingPoint, loads: list[float], time: Cost
-) -> Roofline:
+def roofline(layout: Layout, at: OperatingPoint, loads: list[float], time: Cost) -> Roofline:
     """Place one prefill, and decoding at each of the loads, on the roofline. `time` gives their seconds."""
-    peak, bandwidth = split.gpus * gpu.flops_per_s(shape.compute_bytes), split.gpus * gpu.bandwidth_gb_s * 1e9
+    shape, gpu = layout.shape, layout.gpu
+    peak, bandwidth = layout.gpus * gpu.flops_per_s(shape.compute_bytes), layout.gpus * gpu.bandwidth_gb_s * 1e9
 
     def phase(name: str, concurrency: float, flops: float, moved: float, seconds: float) -> Phase:
         ceiling = min(peak, bandwidth * flops / moved)
@@ -55,7 +52,7 @@ def roofline(
         )
 
     i, o = at
-    work = {kind: each.amount for kind, each in count_work(shape, gpu, at, split).items()}
+    work = {kind: each.amount for kind, each in count_work(layout, at).items()}
     flops = work["prefill"].prefill(i) + work["attention"].prefill(i)
     # A prompt by itself also pays for reading the weights once, however short it is.
     seconds = max(time.prefill(i), time.step_at(i))

@@ -3,9 +3,7 @@
 import math
 from typing import Literal, NamedTuple
 
-from sweetspot.hardware.gpu import Gpu
-from sweetspot.hardware.parallelism import Parallelism
-from sweetspot.hardware.shape import ModelShape
+from sweetspot.hardware.layout import Layout
 from sweetspot.model.cost import Cost
 
 Bound = Literal["memory", "compute", "latency"]
@@ -36,14 +34,15 @@ class Work(NamedTuple):
     """The GPU-seconds that one unit, such as a byte or a FLOP, takes at the ceiling."""
 
 
-def count_work(shape: ModelShape, gpu: Gpu, at: OperatingPoint, split: Parallelism) -> dict[str, Work]:
+def count_work(layout: Layout, at: OperatingPoint) -> dict[str, Work]:
     """Each kind of work that a request needs, near the lengths `at`.
 
     Kinds bound by latency have no ceiling; their unit is one occurrence, or one second, on each GPU that waits for it.
     """
-    (i, o), layers, gpus, experts = at, shape.layers, split.gpus, shape.experts
+    shape, gpu, gpus = layout.shape, layout.gpu, layout.gpus
+    (i, o), layers, experts = at, shape.layers, shape.experts
     weight_bytes = Cost(
-        step=split.data * (shape.dense.bytes + shape.head.bytes),
+        step=layout.data * (shape.dense.bytes + shape.head.bytes),
         expert_step=experts.bytes,
         expert_share=shape.active_expert_share if experts.bytes else 0.0,
         # A prompt has enough tokens to reach nearly every expert, in each of its chunks.
@@ -51,7 +50,7 @@ def count_work(shape: ModelShape, gpu: Gpu, at: OperatingPoint, split: Paralleli
         input=experts.bytes / _PREFILL_CHUNK_TOKENS,
     )
     # A recurrent state is read and written for every token.
-    kv = shape.kv_read_bytes(i, i + o, split.tensor)
+    kv = shape.kv_read_bytes(i, i + o, layout.tensor)
     kv_bytes = Cost(input_output=kv, output_squared=kv / 2, output=2 * shape.state_bytes)
     byte_s, flop_s = 1 / (gpu.bandwidth_gb_s * 1e9), 1 / gpu.flops_per_s(shape.compute_bytes)
     plain_flop_s = 1 / gpu.flops_per_s(max(2, shape.compute_bytes))
@@ -61,7 +60,8 @@ def count_work(shape: ModelShape, gpu: Gpu, at: OperatingPoint, split: Paralleli
     busy_layers = layers * bool(experts.bytes or shape.state_bytes or shape.compute_bytes < 2)
     # An expert gets few of a step's tokens, so its matrices are multiplied far less efficiently than a dense layer's.
     expert_flops = Cost(output=2 * experts.parameters * shape.active_expert_share)
-    padding_flops = Cost(step=2 * _TILE_ROWS * experts.parameters * _pads_experts(shape, split))
+    # On several GPUs, each step was seen to multiply a whole tile for every 8-bit expert.
+    padded = experts.parameters * (gpus > 1 and experts.multiplied_bytes < 1.5 * experts.parameters)
     # Without 4-bit arithmetic, a GPU widens each weight of an expert that it reads.
     widened = experts.parameters * (experts.bytes < experts.multiplied_bytes and not gpu.tflops_4bit)
     unpacking = Cost(expert_step=widened, expert_share=weight_bytes.expert_share)
@@ -69,16 +69,16 @@ def count_work(shape: ModelShape, gpu: Gpu, at: OperatingPoint, split: Paralleli
         "weights": Work("memory", weight_bytes, byte_s),
         "kv_cache": Work("memory", kv_bytes, byte_s),
         "activations": Work("memory", Cost(input=layer_bytes, output=layer_bytes), byte_s),
-        "sampling": Work("memory", Cost(output=logit_bytes), byte_s * split.tensor),
+        "sampling": Work("memory", Cost(output=logit_bytes), byte_s * layout.tensor),
         "prefill": Work("compute", Cost(input=2 * shape.active_parameters), flop_s),
         "decode": Work("compute", Cost(output=2 * (shape.active_parameters + shape.head.parameters)), flop_s),
         "attention": Work("compute", Cost(input_squared=shape.pair_flops(0, i) / 2), plain_flop_s),
         "expert_decode": Work("compute", expert_flops, plain_flop_s),
-        "expert_padding": Work("compute", padding_flops, 1 / gpu.flops_per_s(1)),
+        "expert_padding": Work("compute", Cost(step=2 * _TILE_ROWS * padded), 1 / gpu.flops_per_s(1)),
         "expert_unpacking": Work("compute", unpacking, plain_flop_s),
         "host_steps": Work("latency", Cost(step=max(0, _HOST_STEP_S - reading_s)), gpus),
-        "host_prompt_tokens": Work("latency", Cost(input=1, cached=1), split.tensor),
-        "host_requests": Work("latency", Cost(fixed=1), split.tensor),
+        "host_prompt_tokens": Work("latency", Cost(input=1, cached=1), layout.tensor),
+        "host_requests": Work("latency", Cost(fixed=1), layout.tensor),
         "host_waves": Work("latency", Cost(wave=1), gpus),
         "kernels_a_step": Work("latency", Cost(step=layers), gpus),
         "small_kernels_a_step": Work("latency", Cost(step=busy_layers), gpus),
@@ -87,12 +87,8 @@ def count_work(shape: ModelShape, gpu: Gpu, at: OperatingPoint, split: Paralleli
     }
 
 
-def _pads_experts(shape: ModelShape, split: Parallelism) -> bool:
-    """Whether each step multiplies a whole tile for every expert, as 8-bit experts on several GPUs were seen to."""
-    return split.gpus > 1 and shape.experts.multiplied_bytes < 1.5 * shape.experts.parameters
-
-
-def link_seconds(shape: ModelShape, gpu: Gpu, gpus: int) -> Cost:
+def link_seconds(layout: Layout) -> Cost:
     """The time on the links between GPUs: two ring all-reduces a layer, of each token's 16-bit hidden state."""
+    shape, gpu, gpus = layout.shape, layout.gpu, layout.gpus
     token_s = 2 * shape.layers * 2 * shape.hidden * 2 * (gpus - 1) / gpus / (gpu.link_gb_s * 1e9 / 2)
     return Cost(input=token_s, output=token_s)

@@ -32,6 +32,10 @@ class Deployment:
         return replace(self, gateway=True, scheduling=settings)
 
     @property
+    def gpus(self) -> int:
+        return self.replicas * self.profile.gpu_count
+
+    @property
     def time(self) -> Cost:
         """The profile's seconds, without which nothing can be simulated."""
         if self.profile.time is None:

@@ -19,19 +19,7 @@ _TOO_BUSY = 2
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Latencies:
-    """The median and the 95th percentile of each kind of time, or None where it is unknown."""
-
-    first_token_p50_s: float | None = None
-    first_token_p95_s: float | None = None
-    token_p50_ms: float | None = None
-    token_p95_ms: float | None = None
-    latency_p50_s: float | None = None
-    latency_p95_s: float | None = None
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Estimate(Latencies):
+class Estimate:
     """`energy_joules` is the requests' own; `idle_joules` is for gaps and a pace's rests, or None if unknown.
 
     Latencies are the log's own where `load` is "overlap".
@@ -47,6 +35,12 @@ class Estimate(Latencies):
     input_tokens: int
     output_tokens: int
     mean_concurrency: float
+    first_token_p50_s: float | None
+    first_token_p95_s: float | None
+    token_p50_ms: float | None
+    token_p95_ms: float | None
+    latency_p50_s: float | None
+    latency_p95_s: float | None
     load: Literal["overlap", "simulated", "assumed"]
     replicas: int
     profile: str

@@ -1,6 +1,7 @@
 """What a replay gives: each request's times, and the energy of all the replicas."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,9 @@ from sweetspot.replay.deployment import Deployment
 from sweetspot.replay.energy import Predicted, Priced, predict_log
 from sweetspot.replay.log import RequestLog
 from sweetspot.tables.values import Floats
+
+Row = dict[str, Any]
+"""A row of `simulate` or `compare`: its figures, by their keys in the JSON."""
 
 _LONG_WAIT_S = 60
 

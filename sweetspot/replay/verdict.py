@@ -1,14 +1,11 @@
 """The rows of `sweetspot simulate`, and the sentence that sums them up."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from sweetspot.footprint import Factors
 from sweetspot.replay.fleet import FleetRun, target_ms
 from sweetspot.replay.policies import Policy
-from sweetspot.replay.result import joules_with_idle
-
-Row = dict[str, Any]
+from sweetspot.replay.result import Row, joules_with_idle
 
 _MONTH_S = 730 * 3600
 _MOST_LATE, _WORTH_IT = 0.02, 0.05

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from sweetspot import InputError, predict
 from sweetspot.hardware.config import load_shape
-from sweetspot.hardware.derivation import derive_profile
+from sweetspot.hardware.derivation import derive
+from sweetspot.hardware.layout import load_layout
 from tests.energy.helpers import MEASUREMENTS, config, figures
 
 CASES = Path(__file__).with_name("cases")
@@ -83,7 +84,7 @@ def test_a_damaged_config_gives_a_figure_or_a_clear_error(tmp_path_factory, fiel
     fields |= data.draw(st.dictionaries(st.sampled_from(sorted(fields)), _ODD, min_size=1, max_size=2))
     (path := tmp_path_factory.getbasetemp() / "odd.json").write_text(json.dumps(fields))
     try:
-        assert predict(512, 256, profile=derive_profile(path, "h200")).energy_joules > 0
+        assert predict(512, 256, profile=derive(load_layout(path, "h200"))).energy_joules > 0
     except InputError as error:
         assert str(path) in str(error)
 

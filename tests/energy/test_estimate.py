@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sweetspot import Cost, load_profile, predict
-from sweetspot.hardware.derivation import derive_profile
+from sweetspot.hardware.derivation import derive
+from sweetspot.hardware.layout import load_layout
 from sweetspot.model.profile_file import save_profile
 from sweetspot.replay.deployment import Deployment
 from sweetspot.replay.engine import SimulatedEngine, Timeline
@@ -180,7 +181,7 @@ def test_the_commands_agree_given_the_same_flags(tmp_path):
 @pytest.mark.parametrize("per_second", [3, 300])
 @pytest.mark.parametrize("mixture", [False, True])
 def test_a_long_log_is_priced_in_parts_as_it_would_be_whole(monkeypatch, per_second, mixture):
-    profile = derive_profile(MEASUREMENTS / "models/qwen3-30b-a3b.json", "h200") if mixture else PROFILE
+    profile = derive(load_layout(MEASUREMENTS / "models/qwen3-30b-a3b.json", "h200")) if mixture else PROFILE
     log = read_request_log(REPLAY / "requests.csv").at_rate(per_second, 3000 / per_second)
     deployment = Deployment(profile, 2, SchedulingSettings(max_batch=32), pace_ms=20)
     monkeypatch.setattr("sweetspot.replay.engine._LONG_QUEUE", math.inf)

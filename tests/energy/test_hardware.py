@@ -8,8 +8,9 @@ from calibration.factors import calibrate, left_out_ratios
 from calibration.measurements import calibration_runs
 from sweetspot import load_profile, predict
 from sweetspot.fitting.runs import read_runs_csv
-from sweetspot.hardware.derivation import derive_profile, load_calibration
+from sweetspot.hardware.derivation import derive, load_calibration
 from sweetspot.hardware.gpu import load_gpu
+from sweetspot.hardware.layout import load_layout
 from sweetspot.model.power import with_low_idle
 from sweetspot.replay.deployment import Deployment
 from sweetspot.replay.estimate import estimate
@@ -68,7 +69,9 @@ def test_a_mixture_can_be_spread_as_in_vllm():
     assert "architecture_not_measured" in ranks["warnings"]
     assert ranks["energy_joules"] == pytest.approx(plain["energy_joules"], rel=0.2)
     # Eight ranks each keep a copy of the dense layers, but no longer of the four KV heads.
-    by_rank, by_head = (derive_profile(large, "b200", **{each: 8}) for each in ("data_parallel", "tensor_parallel"))
+    by_rank, by_head = (
+        derive(load_layout(large, "b200", **{each: 8})) for each in ("data_parallel", "tensor_parallel")
+    )
     assert by_head.kv_capacity_tokens < by_rank.kv_capacity_tokens < 2 * by_head.kv_capacity_tokens
     assert by_rank.idle_watts == by_head.idle_watts
     ask = ("predict", "--in", 1, "--out", 1, "--model", LLAMA, "--gpu", "h100")
@@ -109,12 +112,12 @@ def test_argonnes_runs_with_real_weights_lie_within_the_derived_ranges():
 
 
 def test_low_idle_is_derived_where_it_was_not_measured():
-    assert derive_profile(LLAMA, "h200").low_idle_watts == 81
-    assert derive_profile(LLAMA, "h200", tensor_parallel=2).low_idle_watts == 162
-    for profile in (derive_profile(LLAMA, "h100"), load_profile("llama-3.1-8b@h100-trtllm")):
+    assert derive(load_layout(LLAMA, "h200")).low_idle_watts == 81
+    assert derive(load_layout(LLAMA, "h200", tensor_parallel=2)).low_idle_watts == 162
+    for profile in (derive(load_layout(LLAMA, "h100")), load_profile("llama-3.1-8b@h100-trtllm")):
         low = with_low_idle(profile)
         assert (low.low_idle_watts, low.warnings) == (83, profile.warnings)
-    other = with_low_idle(derive_profile(LLAMA, "a100"))
+    other = with_low_idle(derive(load_layout(LLAMA, "a100")))
     assert 0.5 * other.idle_watts < other.low_idle_watts < 0.7 * other.idle_watts
     assert "low_idle_derived" in derived(LLAMA, "--low-idle", gpu="a100")["warnings"]
 
@@ -151,7 +154,7 @@ def test_no_derived_model_beats_the_roofline(tmp_path, gpu, layers, hidden):
 @pytest.mark.parametrize("dtype", ["bf16", "fp8", "int4"])
 def test_an_unmeasured_gpu_stays_within_its_power_limit_and_its_roofline(gpu, dtype):
     loads = np.array([1, 128, 1000])
-    p = predict([[64], [4096]], 256, concurrency=loads, profile=derive_profile(LLAMA, gpu, weight_dtype=dtype))
+    p = predict([[64], [4096]], 256, concurrency=loads, profile=derive(load_layout(LLAMA, gpu, weight_dtype=dtype)))
     assert (p.energy_joules * loads / p.latency_s <= load_gpu(gpu).power_watts).all()
     line = ("roofline", "--model", LLAMA, "--gpu", gpu, "--weight-dtype", dtype, "--in", 64, "--concurrency", 1000)
     assert all(phase["share_of_ceiling"] < 1 for phase in figures(*line)["phases"])
@@ -160,7 +163,7 @@ def test_an_unmeasured_gpu_stays_within_its_power_limit_and_its_roofline(gpu, dt
 @pytest.mark.parametrize("name", [H200, "llama-3.1-8b@h100-vllm", "gemma-2-9b@h200-vllm", "llama-3.2-1b@h200-vllm"])
 def test_derived_times_are_near_those_of_the_runs_behind_them(name):
     model, rest = name.split("@")
-    time = derive_profile(MEASUREMENTS / f"models/{model}.json", rest.removesuffix("-vllm")).time
+    time = derive(load_layout(MEASUREMENTS / f"models/{model}.json", rest.removesuffix("-vllm"))).time
     runs = [each for path in MEASUREMENTS.glob(f"runs/{name}.*.csv") for each in read_runs_csv(path)]
     error = np.mean([abs(time.request(*each.cell) * each.requests / each.duration_s - 1) for each in runs])
     assert error < 0.15
@@ -168,7 +171,7 @@ def test_derived_times_are_near_those_of_the_runs_behind_them(name):
 
 def test_idle_power_that_is_another_gpus_says_so():
     log = RequestLog(np.full(2, 64), np.full(2, 64), np.zeros(2), np.array([0.0, 60.0]))
-    borrowed, own = (estimate(log, Deployment(derive_profile(LLAMA, gpu))) for gpu in ("gh200", "h200"))
+    borrowed, own = (estimate(log, Deployment(derive(load_layout(LLAMA, gpu)))) for gpu in ("gh200", "h200"))
     assert borrowed.idle_joules == pytest.approx(own.idle_joules * (140 + 121.4) / 2 / 121.4, rel=0.01)
     assert ("idle_derived" in borrowed.warnings, "idle_derived" in own.warnings) == (True, False)
 
@@ -176,7 +179,7 @@ def test_idle_power_that_is_another_gpus_says_so():
 def test_a_model_that_the_calibration_never_saw_is_within_a_tenth():
     """LLaVA-OneVision-7B's language model has the Qwen2-7B shape, and its benchmark also ran text alone."""
     sections = json.loads((MEASUREMENTS / "video/vllm_plugin_h200.json").read_text())["sections"]
-    cost = derive_profile(MEASUREMENTS / "models/qwen2-7b.json", "h200").energy
+    cost = derive(load_layout(MEASUREMENTS / "models/qwen2-7b.json", "h200")).energy
     errors = [
         cost.request(*map(int, name.split("/")[1:]), each["concurrency"]) * each["requests"] / each["energy_joules"] - 1
         for name, each in sections.items()
@@ -191,7 +194,7 @@ def test_a_model_that_the_calibration_never_saw_is_within_a_tenth():
 def test_the_derived_range_holds_the_published_rows(model):
     lengths = [[64], [256], [1024], [4096]], [64, 256, 1024]
     published = predict(*lengths, profile=f"{model}@h100-trtllm").energy_joules
-    p = predict(*lengths, concurrency=1000, profile=derive_profile(MEASUREMENTS / f"models/{model}.json", "h100"))
+    p = predict(*lengths, concurrency=1000, profile=derive(load_layout(MEASUREMENTS / f"models/{model}.json", "h100")))
     assert ((p.low_joules < published) & (published < p.high_joules)).mean() >= 0.9
 
 

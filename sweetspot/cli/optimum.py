@@ -5,7 +5,8 @@ from dataclasses import asdict
 import click
 
 from sweetspot.cli.options import cached_option, concurrency_option, input_option, profile_options
-from sweetspot.cli.output import figure, json_option, print_json, print_rows, print_warnings
+from sweetspot.cli.output import json_option, print_json, print_warnings
+from sweetspot.cli.predict import print_request
 from sweetspot.model.prediction import optimum
 from sweetspot.model.profile import Profile
 
@@ -26,12 +27,5 @@ def command(input_tokens: int, concurrency: float | None, cached_tokens: int, pr
     if as_json:
         print_json(asdict(best))
         return
-    click.echo(f"Sweet spot for {input_tokens:,} in: {best.output_tokens:,} out ({best.concurrency:,g} in flight)")
-    span = f"{figure(best.low_joules)} to {figure(best.high_joules, 'J')}"
-    print_rows(
-        [
-            ("per output token", figure(best.joules_per_output_token, "J")),
-            ("whole request", f"{figure(best.energy_joules, 'J')} ({span})"),
-            ("profile", f"{best.profile} ({best.source})"),
-        ]
-    )
+    click.echo(f"Sweet spot for {input_tokens:,} in: {best.output_tokens:,} out\n")
+    print_request(best, profile, at_full_load=concurrency is None)

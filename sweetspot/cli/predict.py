@@ -47,7 +47,7 @@ def command(
     if as_json:
         print_json(asdict(p))
         return
-    _print_request(p, profile, ", full load" if concurrency is None else "")
+    print_request(p, profile, at_full_load=concurrency is None)
     if concurrency is not None:
         return
     _print_loads([*(at(concurrency=load) for load in _LOADS if load < p.concurrency), p])
@@ -61,13 +61,16 @@ def command(
         )
 
 
-def _print_request(p: Prediction[float], profile: Profile, load_note: str) -> None:
+def print_request(p: Prediction[float], profile: Profile, *, at_full_load: bool) -> None:
+    """Print one request's joules, their parts and its latency."""
+
     def share(joules: float) -> str:
         return f"{figure(joules, 'J')} ({joules / p.energy_joules:.0%})" if p.energy_joules else "0 J"
 
     print_unfit(profile)
     cached = f" ({p.cached_tokens:,} cached)" if p.cached_tokens else ""
-    load = f"{p.concurrency:,g} in flight{load_note}" + (f", a pace of {p.pace_ms:g} ms" if p.pace_ms else "")
+    pace = f", a pace of {p.pace_ms:g} ms" if p.pace_ms else ""
+    load = f"{p.concurrency:,g} in flight{', full load' if at_full_load else ''}{pace}"
     click.echo(f"{figure(p.energy_joules, 'J')} for {p.input_tokens:,} in{cached} and {p.output_tokens:,} out ({load})")
     print_rows(
         [

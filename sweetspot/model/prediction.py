@@ -1,7 +1,7 @@
 """Checked predictions, for one request or for arrays of them."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
@@ -54,20 +54,11 @@ class Prediction(Generic[Figure]):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Optimum:
-    """The output length with the fewest joules a token."""
+class Optimum(Prediction[float]):
+    """The prediction for the output length with the fewest joules a token."""
 
-    input_tokens: float
     output_tokens: int
-    concurrency: float
-    cached_tokens: float
     joules_per_output_token: float
-    energy_joules: float
-    low_joules: float
-    high_joules: float
-    profile: str
-    source: Source
-    warnings: list[str]
 
 
 @overload
@@ -165,7 +156,7 @@ def optimum(
     best = min(map(at, {below, below + bounded}), key=lambda p: p.energy_joules / p.output_tokens)
     if not bounded:
         best.warnings.append("no_sweet_spot")
-    return Optimum(**{field.name: getattr(best, field.name) for field in fields(Optimum)})
+    return Optimum(**asdict(best))
 
 
 def _paced(profile: Profile, shape: Cell, working_s: Any, pace_ms: float, ops: Operations) -> tuple[Any, Any]:

@@ -12,17 +12,13 @@ _METRIC = "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION"  # millijoules
 _BLANK = 0x7FFFFFFFFFFFFFF0  # DCGM writes values from here up for "not supported" and the like
 
 
-def open_from(argument: str) -> Meter:
-    """`argument` is the exporter's address, then `#` and the GPUs' UUIDs if it exports more than one."""
-    address, _, uuids = argument.partition("#")
-    url = checked_url(address, "dcgm:http://127.0.0.1:9400")
-    wanted = [uuid.strip() for uuid in uuids.split(",") if uuid.strip()]
-    return DcgmMeter(url if urlsplit(url).path else f"{url}/metrics", wanted)
-
-
 class DcgmMeter(Meter):
-    def __init__(self, url: str, uuids: list[str]) -> None:
-        self._url, self._uuids = url, uuids
+    def __init__(self, argument: str) -> None:
+        """`argument` is the exporter's address, then `#` and the GPUs' UUIDs if it exports more than one."""
+        address, _, uuids = argument.partition("#")
+        url = checked_url(address, "dcgm:http://127.0.0.1:9400")
+        self._url = url if urlsplit(url).path else f"{url}/metrics"
+        self._uuids = [uuid.strip() for uuid in uuids.split(",") if uuid.strip()]
         self._names: dict[str, str] = {}
         super().__init__()
 

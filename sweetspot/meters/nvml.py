@@ -3,7 +3,8 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import pynvml
@@ -14,25 +15,21 @@ _SAMPLE_PERIOD_S = 0.02
 _OTHER_METERS = "On another machine's GPU, use the meter trtllm:URL or dcgm:URL."
 
 
-def open_from(argument: str) -> Meter:
-    """The listed GPUs, or else those in CUDA_VISIBLE_DEVICES, or else the machine's only GPU."""
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError as error:
-        raise MeterError(f"No meter: NVML is not available here ({error}). {_OTHER_METERS}") from None
-    try:
-        return NvmlMeter(_choose(argument))
-    except (pynvml.NVMLError, MeterError) as error:
-        pynvml.nvmlShutdown()
-        raise (error if isinstance(error, MeterError) else MeterError(f"No meter: NVML failed ({error}).")) from None
-
-
 class NvmlMeter(Meter):
-    def __init__(self, handles: Mapping[str, Any]) -> None:
-        self._handles = handles
-        self._integrals = {uuid: _PowerIntegral(handle) for uuid, handle in handles.items() if not _counts(handle)}
-        self._closed = False
-        super().__init__()
+    def __init__(self, argument: str) -> None:
+        """Count the GPUs that `argument` lists, or else those in CUDA_VISIBLE_DEVICES, or else the only one."""
+        with ExitStack() as stack:
+            try:
+                pynvml.nvmlInit()
+                stack.callback(pynvml.nvmlShutdown)
+                self._handles = _choose(argument)
+                self._integrals = {uuid: _PowerIntegral(gpu) for uuid, gpu in self._handles.items() if not _counts(gpu)}
+            except pynvml.NVMLError as error:
+                raise MeterError(f"No meter: NVML is not available here ({error}). {_OTHER_METERS}") from None
+            for integral in self._integrals.values():
+                stack.callback(integral.stop)
+            super().__init__()
+            self._held = stack.pop_all()
 
     def _counters(self) -> dict[str, float]:
         try:
@@ -65,11 +62,7 @@ class NvmlMeter(Meter):
         return None if rates is None else float(max(rate.gpu for rate in rates)) / 100
 
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            for integral in self._integrals.values():
-                integral.stop()
-            pynvml.nvmlShutdown()
+        self._held.close()
 
     def _each(self, query: Callable[[Any], Any]) -> list[Any] | None:
         try:

@@ -13,15 +13,11 @@ _NEEDS = (
 )
 
 
-def open_from(argument: str) -> Meter:
-    """`argument` is the server's address, with or without `/v1`."""
-    root = checked_url(argument, "trtllm:http://127.0.0.1:8000").removesuffix("/energy_metrics").removesuffix("/v1")
-    return TrtllmMeter(f"{root}/energy_metrics")
-
-
 class TrtllmMeter(Meter):
-    def __init__(self, url: str) -> None:
-        self._url = url
+    def __init__(self, address: str) -> None:
+        """`address` is the server's, with or without `/v1`."""
+        root = checked_url(address, "trtllm:http://127.0.0.1:8000").removesuffix("/energy_metrics").removesuffix("/v1")
+        self._url = f"{root}/energy_metrics"
         super().__init__()
 
     def _counters(self) -> dict[str, float]:

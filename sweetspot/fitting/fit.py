@@ -123,9 +123,8 @@ def _score(cells: Floats, values: Floats, terms: Sequence[str]) -> Score:
 
 
 def _coverage(cells: Floats, held_out: Floats) -> float:
-    folds = regression.folds(cells)
-    inside = 0
-    for fold in np.unique(folds):
-        limit = 1 + regression.relative_error(held_out[folds != fold])
-        inside += int(((held_out[folds == fold] <= limit) & (held_out[folds == fold] >= 1 / limit)).sum())
-    return inside / len(cells)
+    def inside(seen: Rows, held: Rows) -> Floats:
+        limit = 1 + regression.relative_error(held_out[seen])
+        return np.asarray((1 / limit <= held_out[held]) & (held_out[held] <= limit))
+
+    return float(regression.cross_validate(cells, inside).mean())

@@ -20,16 +20,20 @@ _LEAST_FOLDS, _RUNS_TIMES_FOLDS = 10, 20_000
 _INDEPENDENT = 2e-3
 # Where terms cannot be told apart, the earlier one in this order takes their joules.
 _PLAINEST_FIRST = ("output", "input", "step", "fixed", "input_output", "output_squared", "input_squared", "cached")
+_OPTIONAL_TERMS = ("wave", "expert_step")
 _LEAST_CELLS_FOR_MORE_TERMS = 12
 # A dense model's steps also grow a little with the batch. Experts must explain far more of the error than that does.
 _EXPERTS_LEAVE = 0.4
 
 
-def solve(cells: Cells, values: Floats, terms: Sequence[str] = TERMS) -> Cost:
-    """The coefficients of these terms that have the least squared relative errors."""
-    terms = sorted(terms, key=_PLAINEST_FIRST.index)
-    coefficients = solve_relative(design_matrix(amounts_of(cells), terms) / values[:, None])
-    return Cost(**dict(zip(terms, coefficients.tolist(), strict=True)))
+def solve(
+    cells: Cells, values: Floats, terms: Sequence[str] = TERMS, known: Floats | float = 0, expert_share: float = 0
+) -> Cost:
+    """The coefficients of these terms that give what `known` leaves of each value, with the least relative errors."""
+    terms = sorted(terms, key=(_PLAINEST_FIRST + _OPTIONAL_TERMS).index)
+    relative = design_matrix(amounts_of(cells), terms, expert_share) / values[:, None]
+    named = dict(zip(terms, solve_relative(relative, 1 - known / values).tolist(), strict=True))
+    return Cost(**named, expert_share=expert_share if named.get("expert_step") else 0.0)
 
 
 def best_cost(cells: Cells, values: Floats, known: Floats | float = 0, expert_share: float | None = None) -> Cost:
@@ -37,18 +41,13 @@ def best_cost(cells: Cells, values: Floats, known: Floats | float = 0, expert_sh
 
     `expert_share` is searched for unless it is given; 0 is a dense model.
     """
-    cells, wanted = np.asarray(cells, dtype=np.float64), 1 - known / values
-    amounts = amounts_of(cells)
-    plain = design_matrix(amounts, _PLAINEST_FIRST) / values[:, None]
+    cells = np.asarray(cells, dtype=np.float64)
     distinct = len(set(map(tuple, cells.tolist())))
 
     def fitted(wave: bool, share: float) -> tuple[float, Cost]:
-        more = ["wave"] * wave + ["expert_step"] * bool(share)
-        relative = np.hstack([plain, design_matrix(amounts, more, share) / values[:, None]]) if more else plain
-        coefficients = solve_relative(relative, wanted)
-        error = float(np.mean((relative @ coefficients - wanted) ** 2)) + 1e-10  # so that rounding earns nothing
-        terms = dict(zip((*_PLAINEST_FIRST, *more), coefficients.tolist(), strict=True))
-        return error, Cost(**terms, expert_share=share if terms.get("expert_step") else 0.0)
+        cost = solve(cells, values, [*TERMS, *["wave"] * wave, *["expert_step"] * bool(share)], known, share)
+        errors = ratios(cost, cells, values) + known / values - 1
+        return float(np.mean(errors**2)) + 1e-10, cost  # so that rounding earns nothing
 
     if distinct < _LEAST_CELLS_FOR_MORE_TERMS:
         return fitted(False, 0)[1]
@@ -79,16 +78,14 @@ def base_watts(cells: Cells, joules: Floats, seconds: Floats, idle_watts: float 
     return watts if 0 < watts < least_watts else None
 
 
-def folds(cells: Cells) -> NDArray[np.intp]:
-    """Each run's fold: one a cell, until there are so many runs that cells must share."""
+def cross_validate(cells: Cells, predict: Callable[[Rows, Rows], Floats]) -> Floats:
+    """What `predict(seen, held)` gives for each run from runs of other cells. Its last axis is the held runs.
+
+    Each cell is a fold, until there are so many runs that cells must share.
+    """
     numbers = np.unique(np.fliplr(cells), axis=0, return_inverse=True)[1].ravel()
     shuffled = np.random.default_rng(0).permutation(numbers.max() + 1)
-    return np.asarray(shuffled[numbers] % max(_LEAST_FOLDS, _RUNS_TIMES_FOLDS // len(numbers)))
-
-
-def cross_validate(cells: Cells, predict: Callable[[Rows, Rows], Floats]) -> Floats:
-    """What `predict(seen, held)` gives for each run from runs of other cells. Its last axis is the held runs."""
-    fold_of = folds(cells)
+    fold_of = shuffled[numbers] % max(_LEAST_FOLDS, _RUNS_TIMES_FOLDS // len(numbers))
     parts = [predict(fold_of != fold, fold_of == fold) for fold in np.unique(fold_of)]
     return np.concatenate(parts, axis=-1)[..., np.argsort(np.argsort(fold_of, kind="stable"))]
 

@@ -16,7 +16,7 @@ from sweetspot.fitting.power_log import PowerLog, read_power_log
 from sweetspot.fitting.runs import COLUMNS, Run, runs_from
 from sweetspot.model.profile import Cell
 from sweetspot.tables import parse_table
-from sweetspot.tables.records import json_objects
+from sweetspot.tables.records import json_objects, leaves
 
 # Only the paper's own files may lack a concurrency: there, a run's requests were all sent at once.
 _PAPER_COLUMNS = [replace(each, required=False) if each.name == "concurrency" else each for each in COLUMNS]
@@ -44,11 +44,12 @@ def read_runs(
             continue
         text = read_text(path)
         if text.lstrip().startswith("{"):
-            reports = dict(json_objects(io.StringIO(text, newline=None), str(path)))
+            objects = json_objects(io.StringIO(text, newline=None), str(path))
+            reports = {line: dict(leaves(report)) for line, report in objects}
             for line, report in reports.items():  # --append-result writes one a line
                 place = f"{path}, line {line}" if len(reports) > 1 else str(path)
                 runs.append(_from_report(report, place, log))
-                if model := _value(report, "model_id") or _value(report, "engine.model"):
+                if model := report.get("model_id") or report.get("engine.model"):
                     models.setdefault(str(model), place)
         else:
             papers = "energy per token" in text[:4096].lower()
@@ -83,7 +84,7 @@ def _from_dataset(path: Path, select: str | None) -> list[Run]:
 
 
 def _from_report(report: dict[str, Any], place: str, log: PowerLog | None) -> Run:
-    if "request_info" in report:
+    if "request_info.num_requests" in report:
         run = _from_trtllm_bench(report, place)
     elif "total_output_tokens" in report:
         run = _from_vllm_bench(report, place, log)
@@ -98,17 +99,14 @@ def _from_report(report: dict[str, Any], place: str, log: PowerLog | None) -> Ru
 
 
 def _from_trtllm_bench(report: dict[str, Any], place: str) -> Run:
-    if not report.get("energy"):
+    if "energy.total_energy_j" not in report:
         raise InputError(f"{place} has no energy.total_energy_j. Use a newer trtllm-bench, or `sweetspot measure`.")
     concurrency = _positive(report, "request_info.avg_num_concurrent_requests", place)
-    if isinstance(world := report.get("world_info"), dict) and world.get("max_batch_size"):
+    if report.get("world_info.max_batch_size"):
         concurrency = min(concurrency, _positive(report, "world_info.max_batch_size", place))  # the rest only queue
+    inputs, outputs = (_positive(report, f"request_info.avg_{side}_length", place) for side in ("input", "output"))
     return Run(
-        Cell(
-            _positive(report, "request_info.avg_input_length", place),
-            _positive(report, "request_info.avg_output_length", place),
-            concurrency,
-        ),
+        Cell(inputs, outputs, concurrency),
         _positive(report, "request_info.num_requests", place),
         _positive(report, "energy.total_energy_j", place),
         _positive(report, "performance.total_latency_ms", place) / 1000,
@@ -143,15 +141,8 @@ def _from_vllm_bench(report: dict[str, Any], place: str, log: PowerLog | None) -
     return Run(Cell(inputs, outputs, min(concurrency, requests)), requests, joules, duration_s)
 
 
-def _value(report: dict[str, Any], path: str) -> Any:
-    value: Any = report
-    for key in path.split("."):
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
-
-
 def _positive(report: dict[str, Any], path: str, place: str) -> float:
-    value = _value(report, path)
+    value = report.get(path)
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e15:
         raise InputError(f"{place}: {path} is {'missing' if value is None else repr(value)}; it must be above 0.")
     return float(value)

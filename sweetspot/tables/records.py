@@ -67,7 +67,7 @@ def records_table(
 
     def rows() -> Iterator[dict[str, str]]:
         for number, record in records:
-            row = {path: str(value).strip() for path, value in _leaves(record) if heading_of(path)}
+            row = {path: str(value).strip() for path, value in leaves(record) if heading_of(path)}
             if any(is_required(path) and cell[:1].isdigit() for path, cell in row.items()) or not skips(record):
                 lines.append(number)
                 yield {path: cell[:_LONGEST_CELL].replace("\n", "\\n") for path, cell in row.items()}
@@ -92,10 +92,11 @@ def records_table(
     return to_table(cells, place, lines, place, decimal=".", row_word=row_word)
 
 
-def _leaves(record: Record, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+def leaves(record: Record, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Each single value of a record, with its path, such as usage.prompt_tokens."""
     for key, value in record.items():
         if isinstance(value, dict):
             if depth < _DEEPEST:
-                yield from _leaves(value, f"{prefix}{key}.", depth + 1)
+                yield from leaves(value, f"{prefix}{key}.", depth + 1)
         elif value is not None and not isinstance(value, list):
             yield prefix + key, value

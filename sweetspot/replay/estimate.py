@@ -68,7 +68,7 @@ def estimate(log: RequestLog, deployment: Deployment, concurrency: float | None 
     else:
         recorded = log.end_s is not None and deployment.replicas == 1
         result, too_busy = _as_recorded(log, deployment, pace_ms > 0) if recorded else (replay(log, deployment), False)
-        loads, each, span_s = result.concurrency, result.predicted(), max(span_s, result.span_s)
+        loads, each, span_s = result.concurrency, result.predicted, max(span_s, result.span_s)
         figures = {**result.joules(deployment.replicas * span_s), **result.latencies(), "span_s": span_s}
         figures["load"] = "overlap" if recorded else "simulated"
         figures["warnings"] = result.warnings() + ["overloaded"] * too_busy

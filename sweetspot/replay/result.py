@@ -1,6 +1,7 @@
 """What a replay gives: each request's times, and the energy of all the replicas."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ Row = dict[str, Any]
 _LONG_WAIT_S = 60
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Result:
     """One replay. Arrays have an element for each request of `log`, and its times count from its arrival."""
 
@@ -55,13 +56,14 @@ class Result:
         """The median and the 95th percentile of each kind of time."""
         return percentiles(self.first_token_s, self.token_s, self.latency_s)
 
+    @cached_property
     def predicted(self) -> Predicted:
         """The requests at the loads that they met, for their range and their warnings."""
         return predict_log(self.log, self.concurrency, self.deployment.profile)
 
     def warnings(self) -> list[str]:
         """The codes of whatever makes these figures doubtful."""
-        log, profile, codes = self.log, self.deployment.profile, self.predicted().warnings
+        log, profile, codes = self.log, self.deployment.profile, self.predicted.warnings
         simulated = self.first_token_s is not None
         # A simulated engine admits only what fits beside the rest, so only a request alone can be too large for it.
         if simulated and (log.input_tokens + log.output_tokens).max() <= (profile.kv_capacity_tokens or 0):

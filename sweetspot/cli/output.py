@@ -86,20 +86,19 @@ def energy_rows(figures: Mapping[str, Any], energy: Callable[[float | None], str
     return [(label, energy(figures[name])) for name, label in labels.items()]
 
 
-def print_rows(rows: Iterable[tuple[str, str]]) -> None:
-    """Print labels and their values, aligned."""
+def print_rows(rows: Iterable[Sequence[str]], align: str = "<<", indent: str = "  ") -> None:
+    """Print rows such as labels and their values in columns, each aligned left (<) or right (>). It needs no Rich."""
     rows = list(rows)
-    width = max(len(label) for label, _ in rows)
-    click.echo("\n".join(f"  {label:<{width}}  {value}" for label, value in rows))
+    widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    line = indent + "  ".join(f"{{:{side}{width}}}" for side, width in zip(align, widths, strict=True))
+    click.echo("\n".join(line.format(*row).rstrip() for row in rows))
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int = 1) -> None:
     """Print a table whose cells are plain text, never markup. Columns after `text_columns` are aligned right."""
     rows = list(rows)
     if len(rows) > _MOST_FOLDED_ROWS:
-        widths = [max(map(len, column)) for column in zip(columns, *rows, strict=True)]
-        line = "   ".join(f"{{:{'<' if index < text_columns else '>'}{width}}}" for index, width in enumerate(widths))
-        click.echo("\n".join(line.format(*row).rstrip() for row in (columns, *rows)))
+        print_rows([columns, *rows], ("<" * text_columns).ljust(len(columns), ">"), indent="")
         return
     from rich import box
     from rich.console import Console

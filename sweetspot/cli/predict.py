@@ -90,15 +90,15 @@ def print_request(p: Prediction[float], profile: Profile, *, at_full_load: bool)
 
 
 def _print_loads(loads: list[Prediction[float]]) -> None:
-    """A table of joules and latency by load. It is laid out by hand, since importing Rich would double the start-up."""
+    """Print the joules and the latency at each load. A table by Rich would double the time to start."""
     unfit = "the weights do not fit" if "weights_do_not_fit" in loads[0].warnings else "the KV cache does not fit"
     notes = {"exceeds_memory": unfit, "step_term_derived": "derived"}
     click.echo("\nRequests in flight share each step, so the same request costs more on a lightly loaded server:")
-    click.echo(f"  {'in flight':>9}  {'energy':>10}  {'latency':>9}")
+    rows = [("in flight", "energy", "latency", "")]
     for p in loads:
         note = ", ".join(text for code, text in notes.items() if code in p.warnings)
-        row = f"  {p.concurrency:>9,g}  {figure(p.energy_joules, 'J'):>10}  {figure(p.latency_s, 's'):>9}  {note}"
-        click.echo(row.rstrip())
+        rows.append((f"{p.concurrency:,g}", figure(p.energy_joules, "J"), figure(p.latency_s, "s"), note))
+    print_rows(rows, ">>><")
 
 
 def _print_sweet_spot(best: Optimum) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -12,7 +13,7 @@ from pathlib import Path
 import click
 import numpy as np
 
-from benchmarks.pacing_proof.load import PERIOD_S, RECORDINGS, one_period
+from benchmarks.pacing_proof.load import PERIOD_S, one_period
 from sweetspot import load_profile
 from sweetspot.footprint import Factors
 from sweetspot.model.power import with_low_idle
@@ -27,7 +28,6 @@ from sweetspot.replay.verdict import policy_rows
 
 PROFILE, REPLICAS, PACE_MS, PEAK_PER_S = "llama-3.1-8b@h200-vllm", 16, 25, 16 * 15
 DEPLOYMENT = Deployment(with_low_idle(load_profile(PROFILE)), REPLICAS)
-_H100_RUNS = RECORDINGS.parent / "llama-3.1-8b@h100-vllm.json"
 _PERIODS = 90  # of the measured arrivals, so that the first and the last hardly count
 _COMPARED = ("kwh", "gpu_hours", "latency_p50_s", "token_p50_ms", "late_share")
 _FILE = click.Path(exists=True, path_type=Path)
@@ -88,23 +88,30 @@ def shortcut(rates, lengths, hours):
 
 
 @main.command()
-def windows():
-    """Compare the simulated watts of one paced replica with an H100's, at each rate that was measured."""
-    measured = json.loads(_H100_RUNS.read_text())["runs"]
-    policy = policies.Policy("paced", Deployment(with_low_idle(load_profile(_H100_RUNS.stem)), pace_ms=PACE_MS))
-    found = []
-    for per_s in (0.2, 1, 2, 5, 8, 13):
+@click.argument("results", type=_FILE, nargs=-1)
+def windows(results):
+    """Compare the simulated watts of one paced replica with a GPU's. RESULTS are those of `benchmarks.pacing_proof`."""
+    show({path.name: measured_and_simulated(path) for path in results})
+
+
+def measured_and_simulated(path):
+    """Each plain, paced run of a file whose name begins with its profile's."""
+    profile, found = with_low_idle(load_profile(re.match(r".*-vllm", path.name)[0])), []
+    for name, run in json.loads(path.read_text())["runs"].items():
+        if not (paced := re.fullmatch(r"(\d+) ms (\S+)/s", name)):
+            continue
+        pace_ms, per_s = map(float, paced.groups())
+        policy = policies.Policy("paced", Deployment(profile, pace_ms=pace_ms))
         start_s, inputs, outputs = np.tile(np.array(one_period(per_s), float).T, _PERIODS)
         start_s += PERIOD_S * np.arange(_PERIODS).repeat(len(start_s) // _PERIODS)
         log = RequestLog(inputs, outputs, np.zeros(len(inputs)), start_s)
-        run = measured[f"{PACE_MS} ms {per_s}/s"]
         watts, token_ms = {"measured": run["watts"]}, {"measured_mean": run["token_ms"]}
-        for name, exact in (("replayed", True), ("from_rates", False)):
+        for method, exact in (("replayed", True), ("from_rates", False)):
             simulator = FleetSimulator(log, rates_of(log, policy.deployment.time), exact=exact)
             [row] = policy_rows([(policy, simulator.run(policy))], Factors(), None)
-            watts[name], token_ms[name] = row["total_joules"] / row["span_s"], row["token_p50_ms"]
-        found.append({"requests_per_s": per_s, "watts": watts, "token_ms": token_ms})
-    show(found)
+            watts[method], token_ms[method] = row["total_joules"] / row["span_s"], row["token_p50_ms"]
+        found.append({"requests_per_s": per_s, "pace_ms": pace_ms, "watts": watts, "token_ms": token_ms})
+    return found
 
 
 @main.command()

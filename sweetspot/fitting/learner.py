@@ -10,7 +10,7 @@ from sweetspot.fitting.design import amounts_of, design_matrix
 from sweetspot.fitting.robust_regression import Solution, solve
 from sweetspot.fitting.windows import Window
 from sweetspot.model.cost import Cost
-from sweetspot.model.power import quiet_share
+from sweetspot.model.power import PREFILL_ACTIVITY, quiet_share
 from sweetspot.model.profile import FittedRange, Profile
 from sweetspot.tables.values import Floats
 
@@ -52,8 +52,8 @@ def learn(windows: Iterable[Window], start: Profile, half_life_s: float = HALF_L
     times, timed = guessed_s, (paced == 0) & (in_flight_s > 0)  # a paced engine's seconds say nothing of its speed
     if speed_seen := in_flight_s[timed].sum() >= LEAST_WORK_S / 2:
         times = solve(work[timed], in_flight_s[timed], weights[timed], guessed_s, np.ones(len(_TERMS)), reach).terms
-    prefill_twice = 1 + (np.arange(len(_TERMS)) < step)
-    quiet = quiet_share(work @ (times * prefill_twice) / seconds) * start.low_idle
+    activity = times * np.where(np.arange(len(_TERMS)) < step, PREFILL_ACTIVITY, 1)
+    quiet = quiet_share(work @ activity / seconds) * start.low_idle
 
     clocks = np.column_stack([seconds * (1 - quiet), seconds * quiet])
     guess = np.concatenate([guessed_work, [base, start.low_idle_watts or base]])

@@ -12,8 +12,11 @@ from sweetspot.model.profile import Profile
 
 CLOCK_MEMORY_S = 2.0
 """With low idle, the driver sets the clocks by how much the GPU worked in about this time."""
-# On an H200 the clocks were low below this activity, and stayed at the top above the next.
-_QUIET, _LIVELY = 0.28, 0.36
+PREFILL_ACTIVITY = 3
+"""A prompt is a burst, and the driver seems to weigh a second of it like this many seconds of decoding."""
+# The clocks count as low below this activity, and as at the top above the next. These and the weight above are a
+# least-squares fit to the watts of Llama-3.1-8B with low idle, at 0.2 to 13 requests a second on an H100 and an H200.
+_QUIET, _LIVELY = 0.46, 0.5
 _LOW_IDLE_SHARE = 0.63  # of the idle power at top clocks: 83 of 140 W on the H100, and 81 of 121 W on the H200
 
 
@@ -33,8 +36,9 @@ def low_idle_drop_watts(profile: Profile) -> float:
 
 
 def activity_s(time: Cost, input_tokens: Any, output_tokens: Any, concurrency: Any, cached_tokens: Any) -> Any:
-    """A request's seconds of work as the driver seems to weigh them: a prompt is a burst, and counts twice."""
-    return 2 * time.prefill(input_tokens, cached_tokens) + time.decode(input_tokens, output_tokens, concurrency)
+    """A request's seconds of work as the driver seems to weigh them."""
+    prefill_s = time.prefill(input_tokens, cached_tokens)
+    return PREFILL_ACTIVITY * prefill_s + time.decode(input_tokens, output_tokens, concurrency)
 
 
 def quiet_share(activity: Any) -> Any:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from benchmarks.fleet.__main__ import measured_and_simulated
 from sweetspot import load_profile
 from sweetspot.pacing import Paces
 from sweetspot.replay import policies
@@ -102,6 +103,19 @@ def test_the_shortcut_is_near_a_replay_of_every_request(per_s):
         runs = [each.run(policy) for each in both]
         quick, exact = (joules_with_idle(run.priced, DEPLOYMENT.profile, 60 * run.on.sum()) for run in runs)
         assert quick["total_joules"] == pytest.approx(exact["total_joules"], rel=0.05), policy.name
+
+
+@pytest.mark.slow
+def test_a_paced_replicas_watts_are_near_an_h200s_from_a_quiet_window_to_a_peak():
+    runs = measured_and_simulated(MEASUREMENTS / f"pacing/{H200}.json")
+    assert {2, 8, 13} <= {run["requests_per_s"] for run in runs}
+    for run in runs:
+        assert run["watts"]["replayed"] == pytest.approx(run["watts"]["measured"], rel=0.1), run
+
+
+def test_a_replica_that_never_rests_has_no_negative_idle(tmp_path):
+    rows, _ = simulated(rates_file(tmp_path, [14, 14]))
+    assert 0 <= rows["straight through"]["idle_joules"] < 0.001 * rows["straight through"]["total_joules"]
 
 
 def test_a_request_log_can_be_scaled_too():

@@ -44,6 +44,7 @@ WARNINGS = {
 }
 _REPLAY_ERROR = 0.15  # of a saving; see docs/results.md
 _SPEED_ERROR = 0.5
+_CARD_ERROR = 0.25  # stock serving's watts differ by a tenth between hosts with the same kind of GPU
 _LEAST_ERROR = 0.02  # of the baseline
 _MOST_SUGGESTIONS = 5
 
@@ -73,11 +74,9 @@ def savings(
             for feature, joules in by_feature.items():
                 saved[feature] = saved.get(feature, 0.0) + joules * segment.weight * calibrated.scale
             saved["low_idle"] = saved.get("low_idle", 0.0) + calibrated.low_clock_joules
-            guessed = _speed_is_guessed(segment, calibrated)
-            warnings |= {"speed_assumed"} if guessed else set()
-            error = math.hypot(
-                error, calibrated.scenario.profile.relative_error, calibrated.miss, _SPEED_ERROR * guessed
-            )
+            unpaced_error = _unpaced_error(segment, calibrated)
+            warnings |= {"speed_assumed"} if unpaced_error == _SPEED_ERROR else set()
+            error = math.hypot(error, calibrated.scenario.profile.relative_error, calibrated.miss, unpaced_error)
         for feature, joules in saved.items():
             parts[feature] += round(joules, 6)  # two replays that do the same work differ by rounding
             slack_joules += error * abs(round(joules, 6))
@@ -132,9 +131,12 @@ def _scenario(segment: Segment, profile: Profile | None) -> Scenario | None:
     return Scenario(segment.sample, deployment, segment.replica_s / deployment.replicas / segment.weight)
 
 
-def _speed_is_guessed(segment: Segment, calibrated: Calibrated) -> bool:
-    sample, vouched = segment.sample, calibrated.scale == 1 and is_vouched(segment, calibrated.scenario.profile)
-    return bool(is_paced(sample).any() and not shows_speed(sample).any() and not vouched)
+def _unpaced_error(segment: Segment, calibrated: Calibrated) -> float:
+    """The doubt in a saving, as a share of it, if only the profile says how the engine runs without a pace."""
+    if shows_speed(segment.sample).any() or not is_paced(segment.sample).any():
+        return 0.0
+    vouched = calibrated.scale == 1 and is_vouched(segment, calibrated.scenario.profile)
+    return _CARD_ERROR if vouched else _SPEED_ERROR
 
 
 def _learned(connection: Connection, segment: Segment, start: Profile) -> Profile | None:

@@ -238,6 +238,14 @@ def test_the_replicas_that_scaling_removed_count_as_saved(tmp_path, sidecars):
     assert fixed["saved_joules"] == grown["saved_joules"] == renamed["saved_joules"] == 0
 
 
+def test_the_range_holds_the_saving_on_another_card_than_the_profiles(tmp_path):
+    path = Path(__file__).parents[2] / "measurements/pacing/llama-3.1-8b@h200-vllm.json"
+    runs = list(pairs.measured(path, tmp_path))
+    assert len(runs) == 2
+    for name, true_joules, said in runs:
+        assert said["saved_low_joules"] <= true_joules <= said["saved_high_joules"], name
+
+
 def test_what_low_clocks_save_beyond_the_profile_is_not_taken_off_the_saving(tmp_path):
     runs = pairs.measured(Path(__file__).parents[2] / "measurements/pacing/llama-3.1-8b@h100-vllm.json", tmp_path)
     errors = {name: said["saved_joules"] / true_joules - 1 for name, true_joules, said in runs}

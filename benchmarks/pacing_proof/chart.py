@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from benchmarks.pacing_proof.load import PERIOD_S, one_period
 from sweetspot.charts import save
 
-_LINES = {1: ("stock", "25 ms", "50 ms"), 5: ("stock", "25 ms", "50 ms")}
+_RATES, _PACES = (1, 5), ("stock", "25 ms", "50 ms")
 
 
 def median_answer_s(run):
@@ -23,7 +23,8 @@ def median_answer_s(run):
 def draw(results, path):
     figure = Figure(figsize=(7.4, 3), layout="constrained")
     axes = figure.subplots()
-    for per_second, names in _LINES.items():
+    for per_second in _RATES:
+        names = [name for name in _PACES if f"{name} {per_second}/s" in results["runs"]]
         runs = [results["runs"][f"{name} {per_second}/s"] for name in names]
         points = [(median_answer_s(run), run["joules"] / len(one_period(per_second))) for run in runs]
         label = f"{per_second} request{'s' * (per_second > 1)} a second"

@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # Without cached bytecode the engines start about four times slower.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-models test test-quick test-vllm test-lmms test-wheel lint profiles docs
+.PHONY: demo demo-models test test-quick test-vllm test-lmms test-wheel lint profiles docs environments
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -47,6 +47,8 @@ lint: $(VENV)/.dev
 profiles: $(VENV)/.dev
 	$(BIN)/python -m calibration.shipped measurements
 
+environments: $(VENV)/vllm/.installed $(VENV)/newest/.installed
+
 $(VENV)/vllm/.installed: $(VENV)/.dev .ci/install-beside
 	.ci/install-beside $(VENV) $(VENV)/vllm vllm
 	@touch $@
@@ -55,7 +57,7 @@ $(VENV)/lmms/.installed: $(VENV)/.dev .ci/install-beside
 	.ci/install-beside $(VENV) $(VENV)/lmms lmms_eval "filelock<4"
 	@touch $@
 
-$(VENV)/newest/bin/python:
+$(VENV)/newest/bin/python: | $(BIN)/python
 	micromamba create --quiet --yes --prefix $(abspath $(VENV))/newest --channel conda-forge python=$(NEWEST_PYTHON) pip
 
 $(VENV)/newest/.installed: $(VENV)/.dev pyproject.toml $(shell find sweetspot serving salicache -type f ! -name '*.pyc') \

@@ -91,12 +91,12 @@ class RequestLog:
         chosen: dict[str, Any] = {name: each[rows] for name, each in given if isinstance(each, np.ndarray)}
         return replace(self, **chosen)
 
-    def at_rate(self, per_second: float, duration_s: float | None = None, seed: int = 0) -> "RequestLog":
+    def at_rate(self, per_second: float, duration_s: float | None = None) -> "RequestLog":
         """The same lengths in order, repeated as needed to fill `duration_s`, with seeded Poisson arrivals."""
         count = len(self) if duration_s is None else max(1, round(per_second * duration_s))
         if count > _MOST_REQUESTS:
             raise InputError(f"That rate and duration make {count:,} requests; the limit is {_MOST_REQUESTS:,}.")
-        start_s = np.sort(np.random.default_rng(seed).uniform(0, count / per_second, count))
+        start_s = np.sort(np.random.default_rng(0).uniform(0, count / per_second, count))
         doubts = tuple(code for code in self.doubts if code != "time_unit_assumed")
         lengths = self.select(np.arange(count) % len(self))
         return replace(lengths, start_s=start_s - start_s[0], end_s=None, held_s=None, doubts=doubts)

@@ -16,7 +16,7 @@ from sweetspot.fitting.power_log import PowerLog, read_power_log
 from sweetspot.fitting.runs import COLUMNS, Run, runs_from
 from sweetspot.model.profile import Cell
 from sweetspot.tables import parse_table
-from sweetspot.tables.records import json_objects, leaves
+from sweetspot.tables.records import is_json, json_objects, leaves
 
 # Only the paper's own files may lack a concurrency: there, a run's requests were all sent at once.
 _PAPER_COLUMNS = [replace(each, required=False) if each.name == "concurrency" else each for each in COLUMNS]
@@ -43,7 +43,7 @@ def read_runs(
             runs += _from_dataset(path, select)
             continue
         text = read_text(path)
-        if text.lstrip().startswith("{"):
+        if is_json(text):
             objects = json_objects(io.StringIO(text, newline=None), str(path))
             reports = {line: dict(leaves(report)) for line, report in objects}
             for line, report in reports.items():  # --append-result writes one a line
@@ -144,5 +144,5 @@ def _from_vllm_bench(report: dict[str, Any], place: str, log: PowerLog | None) -
 def _positive(report: dict[str, Any], path: str, place: str) -> float:
     value = report.get(path)
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e15:
-        raise InputError(f"{place}: {path} is {'missing' if value is None else repr(value)}; it must be above 0.")
+        raise InputError(f"{place}: {path} is {'missing' if value is None else repr(value)}; give a number above 0.")
     return float(value)

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from sweetspot.errors import InputError
 from sweetspot.fitting.runs import CACHED_NAMES, INPUT_NAMES, OUTPUT_NAMES
 from sweetspot.model.prediction import MAX_TOKENS
-from sweetspot.replay.log_formats import is_json, json_table
+from sweetspot.replay.log_formats import json_table
 from sweetspot.tables import Column, HeaderError, Table, parse_lines
+from sweetspot.tables.records import is_json
 from sweetspot.tables.stream import open_lines
 from sweetspot.tables.values import Floats
 

@@ -20,11 +20,6 @@ _COUNT = re.compile(r"token|input|output|usage|cost", re.IGNORECASE)
 _MODEL_CALLS = ("chat", "text_completion", "generate_content")  # OpenTelemetry's gen_ai.operation.name
 
 
-def is_json(head: str) -> bool:
-    """Whether a file that begins so is JSON. Comments pass, so that the parser can say where they are."""
-    return bool(re.match(r"\s*\[\s*[{\]]|\s*(?:(?:#|//|```).*\n\s*)*\{", head))
-
-
 def json_table(head: str, lines: Iterator[str], place: str, columns: Sequence[Column]) -> Table:
     """The table in a JSON array, JSON Lines, the ledger's export or a benchmark's result. `head` is its start."""
     if head.lstrip().startswith("["):

@@ -21,6 +21,11 @@ _LONGEST_CELL = 100  # no number or time is longer, and a prompt need not be kep
 _NUMBER = re.compile(r"(?m)^[-\d]")
 
 
+def is_json(head: str) -> bool:
+    """Whether a file that begins so is JSON. Comments pass, so that the parser can say where they are."""
+    return bool(re.match(r"\s*\[\s*[{\]]|\s*(?:(?:#|//|```).*\n\s*)*\{", head))
+
+
 def json_objects(lines: Iterable[str], place: str) -> Iterator[tuple[int, Record]]:
     """With its line number, each object of a JSON Lines file, or the one object of a JSON file."""
     first, again = tee(lines)

@@ -164,6 +164,8 @@ def test_a_trtllm_bench_report(tmp_path):
     assert "total_energy_j" in refusal("fit", path)
     path.write_text(json.dumps(report | {"energy": {"total_energy_j": 2500}}, indent=2))
     assert read_runs([path]) == [Run(Cell(128, 32, 64), 500, 2500, 4)]
+    (commented := tmp_path / "commented.json").write_text(f"// the first run\n{path.read_text()}")
+    assert "line 1, column 1: not JSON" in refusal("fit", commented)
     paths = [tmp_path / f"{model}.json" for model in "ab"]
     for each in paths:
         each.write_text(json.dumps(json.loads(path.read_text()) | {"engine": {"model": each.stem}}))

@@ -12,7 +12,6 @@ from serving.metering.attributor import MeterShare
 from serving.metering.charges import ReplicaEnergy
 from serving.metering.load import LoadMark
 from serving.pricing import Pricing, Usage
-from sweetspot import Profile
 from sweetspot.pacing import FULL_SPEED, Paces
 
 MAX_TOKENS = 2**40  # above any real count, and far below what a sum in the ledger can hold
@@ -31,8 +30,6 @@ class Reservation:
     """The fields of its row that only the pipeline knows."""
     max_output_tokens: int | None = None
     reserved_joules: float | None = None
-    correction: float = 1.0
-    """Once settled: the charge over the configured profile's figure."""
     paces: Paces | None = None
     """Those that the engine was given."""
     unread_tokens: int = 0
@@ -50,11 +47,6 @@ class Reservation:
         """How long the engine has had the request."""
         return time.monotonic() - self._mark.time_s if self._mark else 0.0
 
-    @property
-    def learned(self) -> Profile | None:
-        """The profile that its replica's meter has taught, which then sets the charge."""
-        return self._account.learned if self._account else None
-
     def dispatched(
         self, account: ReplicaEnergy, paces: Paces = FULL_SPEED, tokens_per_step: float | None = None
     ) -> None:
@@ -63,8 +55,7 @@ class Reservation:
         self._leave()
         self._end_share(now_s, None)
         self._account, self.paces = account, paces
-        self.facts["tokens_per_step"] = tokens_per_step
-        account.steps_give(tokens_per_step or 1.0)
+        self.facts["tokens_per_step"], account.tokens_per_step = tokens_per_step, tokens_per_step or 1.0
         self._mark = account.load.enter(self.pricing.sequences, self.pricing.prompts)
         if attributor := account.gpus.attributor:
             profile, pricing = account.learned or account.profile(self.model), self.pricing
@@ -80,9 +71,7 @@ class Reservation:
             self._share.first_token_s = now_s
         return now_s - self._started_s
 
-    def settle(
-        self, outcome: Outcome, usage: Usage | None, extra_share: float = 1.0, profile_warning: str | None = None
-    ) -> Row:
+    def settle(self, outcome: Outcome, usage: Usage | None, extra_share: float = 1.0) -> Row:
         """Charge the request and release its reservation. Only the first call counts. No usage means no work.
 
         `extra_share` is how much of the reserved extra work was done. The row's `corrected_joules` is the charge, until
@@ -102,7 +91,6 @@ class Reservation:
             joules, charge = account.charge(
                 self.model, pricing, usage, ended_s, paced=pace_ms > 0, reserved_joules=self.reserved_joules
             )
-            self.correction = charge / joules if joules and account.gpus.meter else 1.0
             if self._share is not None:
                 self._share.extra_joules *= extra_share
                 self._share.pace_s = pace_ms / 1000
@@ -122,7 +110,6 @@ class Reservation:
             joules,
             charge,
             self.reserved_joules,
-            profile_warning=profile_warning,
             pace_ms=self.paces.read_ms if self.paces else None,
             unread_pace_ms=self.paces.unread_ms if self.paces else None,
             unread_tokens=unread_tokens,

@@ -182,8 +182,7 @@ class Accounting:
 
     def _metered(self, row: Row, joules: float) -> None:
         self.counters.totals[row.key_id, row.model, row.team].amend(row, joules)
-        if self.writer:
-            self.writer.pending().amendments.append(Amendment(row, joules))
+        self.metering.pending().amendments.append(Amendment(row, joules))
 
     async def _tick(self) -> None:
         while True:

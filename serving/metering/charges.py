@@ -30,7 +30,7 @@ class ReplicaEnergy:
     load: Load
     correction: Correction
     profiles: dict[str, Profile] = field(default_factory=dict)
-    _tokens_per_step: float = 1.0
+    tokens_per_step: float = 1.0
     _slowness: float = 1.0  # the real seconds of recent unpaced requests, over those that the profile predicts
 
     @property
@@ -39,12 +39,7 @@ class ReplicaEnergy:
 
     def profile(self, model: str) -> Profile:
         """The configured profile, for as many tokens a step as the engine gives."""
-        return speculating(self.profiles[model], self._tokens_per_step)
-
-    def steps_give(self, tokens: float) -> None:
-        self._tokens_per_step = tokens
-        if self.gpus.learning:
-            self.gpus.learning.tokens_per_step = tokens
+        return speculating(self.profiles[model], self.tokens_per_step)
 
     def charge(
         self,

@@ -76,16 +76,16 @@ class GpuGroup:
         for step, part in self._timeline.over(start_s, end_s):
             step.estimated_joules += estimated_joules * part
 
-    def tick(self, pending: Callable[[], Batch] | None) -> None:
+    def tick(self, pending: Callable[[], Batch]) -> None:
         """Treat a meter that hangs as one that failed, and put what has changed in the ledger's next batch."""
         if self._renewing and time.monotonic() - self._heard_s > self._interval_s + PATIENCE_S:
             self._take(time.monotonic(), None, "It does not answer.")  # or requests would pile up behind it
         self._count_load()
         for window in self.attributor.complete_windows() if self.attributor else ():
             if self.learning:
-                self.learning.add(window, pending)
+                self.learning.add(window, pending())
         steps, hours = self._timeline.changes(), self._hours.changes()
-        if pending and (steps or hours):
+        if steps or hours:
             batch = pending()
             batch.timeline.update({(index * TIMELINE_STEP_S, self.label): step for index, step in steps.items()})
             batch.meter_replicas |= {(self.label, name) for name in self.loads.keys() - self._recorded}
@@ -101,7 +101,7 @@ class GpuGroup:
             await self._renew()
             self._renewing = asyncio.create_task(self._keep_renewing())
 
-    async def stop(self, pending: Callable[[], Batch] | None) -> None:
+    async def stop(self, pending: Callable[[], Batch]) -> None:
         """Take a last reading, share out all that is left, hand the meter over, and record the rest."""
         if self._poller and self.attributor and self._renewing:
             await self._poller.stop()

@@ -5,7 +5,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
 
 from serving.ledger.records import Batch
@@ -24,7 +24,6 @@ class Learning:
         self.upstream, self.model = upstream, model
         self.profile: Profile | None = None
         """None until there has been enough traffic."""
-        self.tokens_per_step = 1.0
         self._start, self._half_life_s = start, half_life_s
         self._memory = WindowStore()
         self._news = False
@@ -38,27 +37,26 @@ class Learning:
     def restore(self, windows: Mapping[int, Window]) -> None:
         self._memory, self._news = WindowStore(windows), bool(windows)
 
-    def add(self, window: Window, pending: Callable[[], Batch] | None) -> None:
+    def add(self, window: Window, batch: Batch) -> None:
         """Learn from a window at the next fit, and put it in the ledger's next batch."""
         window.ended_at += time.time() - time.monotonic()
         place, self._news = self._memory.keep(window), True
-        if pending:
-            pending().windows[self.upstream, place] = self.model, json.dumps(asdict(window))
+        batch.windows[self.upstream, place] = self.model, json.dumps(asdict(window))
 
-    async def refit(self) -> None:
+    async def refit(self, tokens_per_step: float) -> None:
         """Fit the profile again if there are new windows, and the last fit is old enough."""
         if self._news and (self.profile is None or time.monotonic() - self._fitted_s >= _REFIT_S):
             self._news, self._fitted_s = False, time.monotonic()
-            learned = await asyncio.to_thread(self._fit, list(self._memory))
+            learned = await asyncio.to_thread(self._fit, list(self._memory), speculating(self._start, tokens_per_step))
             if learned and not self.profile:
                 logger.info("Charges on %s now follow a profile learned from its meter.", self.upstream)
             self.profile = learned or self.profile
 
-    def _fit(self, windows: list[Window]) -> Profile | None:
+    def _fit(self, windows: list[Window], start: Profile) -> Profile | None:
         from sweetspot.fitting.learner import learn  # SciPy, which a gateway with no meter never loads
 
         try:
-            return learn(windows, speculating(self._start, self.tokens_per_step), self._half_life_s)
+            return learn(windows, start, self._half_life_s)
         except (ArithmeticError, ValueError, RuntimeError) as error:
             logger.warning("The profile of %s could not be refitted, and stays as it was: %s", self.upstream, error)
             return None

@@ -35,8 +35,8 @@ class Metering:
         self.accounts: dict[str, ReplicaEnergy] = {}
         self.sources: list[GpuGroup] = []
         self.renew: Renew | None = None
-        self.pending: Callable[[], Batch] | None = None
-        """With a ledger: the way to its leases, and to its next batch."""
+        self.pending: Callable[[], Batch] = Batch
+        """The ways to the ledger's leases and to its next batch. With no ledger, each batch is thrown away."""
         self._settings, self._on_metered = settings, on_metered
         self._owners: dict[str, str] = {}
         self._labels: Counter[str] = Counter()
@@ -107,8 +107,9 @@ class Metering:
         """Record what the meters have shown, and refit the profiles that are due."""
         for source in self.sources:
             source.tick(self.pending)
-        for learning in [source.learning for source in self.sources if source.learning]:
-            await learning.refit()
+        for account in list(self.accounts.values()):
+            if (learning := account.gpus.learning) and learning.upstream == account.name:
+                await learning.refit(account.tokens_per_step)
 
     def _source(self, name: str, meter: str | None, profile: Profile) -> GpuGroup:
         source = next((each for each in self.sources if meter is not None and each.meter == meter), None)

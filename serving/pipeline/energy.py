@@ -13,19 +13,19 @@ from sweetspot import Profile, predict
 
 
 def energy_object(
-    model: Model, plan: RequestPlan, usage: Usage, energy_joules: float, correction: float, learned: Profile | None
+    model: Model, plan: RequestPlan, usage: Usage, joules: float, profile_joules: float | None, learned: Profile | None
 ) -> Json:
     """The `energy` object of an answer or a quote.
 
-    `energy_joules` is the charge. The range and the warnings are those of one of the request's answers, by the profile
-    that set the charge: the `learned` one, if there is one.
+    `joules` is the charge, and `profile_joules` what it would be without a meter's correction. The range and the
+    warnings are those of one of the request's answers, by the profile that set the charge: any `learned` one.
     """
     lengths = usage.each(plan.pricing.prompts, plan.pricing.sequences)
     prompt, output, cached = (min(tokens, UNBOUNDED) for tokens in lengths)
     one = predict(prompt, output, concurrency=usage.concurrency, cached_tokens=cached, profile=learned or model.profile)
-    scale = energy_joules / one.energy_joules if one.energy_joules else 0.0
+    scale = joules / one.energy_joules if one.energy_joules else 0.0
     energy = {
-        "energy_joules": energy_joules,
+        "energy_joules": joules,
         "low_joules": one.low_joules * scale,
         "high_joules": one.high_joules * scale,
         "method": "estimated",
@@ -34,8 +34,8 @@ def energy_object(
         "warnings": [*filter(None, [model.profile_warning]), *one.warnings],
         **plan.report(),
     }
-    if correction != 1:
-        energy["correction"] = correction
+    if profile_joules and profile_joules != joules:
+        energy["correction"] = joules / profile_joules
     return energy
 
 
@@ -50,9 +50,8 @@ def quote(model: Model, plan: RequestPlan, concurrency: float | None, accounts: 
     load = concurrency or pricing.concurrency
     usage = Usage(plan.input_tokens, output_tokens * pricing.sequences, plan.cached_tokens, load)
     metered = any(account.correction.learnt or account.learned for account in accounts)
-    charge = joules(usage)
-    correction = charge / (pricing.of(usage) or 1) if metered else 1
-    each = (energy_object(model, plan, usage, charge, correction, account.learned) for account in accounts)
+    charge, uncorrected = joules(usage), pricing.of(usage) if metered else None
+    each = (energy_object(model, plan, usage, charge, uncorrected, account.learned) for account in accounts)
     energy = max(each, key=itemgetter("high_joules"))  # any replica may get the request
     energy["warnings"] += plan.warnings + ["output_assumed"] * (plan.output_cap is None)
     energy["warnings"] += ["summary_not_quoted"] * (plan.summarizer is not None)

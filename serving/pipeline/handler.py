@@ -18,6 +18,7 @@ from serving.api.events import EventStream, parse_json
 from serving.api.output_cap import CapWatch
 from serving.api.request import Request
 from serving.errors import ApiError, Outcome, Overflow
+from serving.metering.charges import ReplicaEnergy
 from serving.pipeline import Pipeline
 from serving.pipeline.energy import energy_object
 from serving.pipeline.estimates import likely_cached, read_share, text_tokens, worked_before
@@ -79,6 +80,7 @@ class Handler:
 
     _reservation: Reservation
     _replica: Replica
+    _account: ReplicaEnergy
 
     def __init__(self, pipeline: Pipeline, caller: Caller, request: Request, model: Model, plan: RequestPlan) -> None:
         self._pipeline, self._caller, self._request, self._model, self._plan = pipeline, caller, request, model, plan
@@ -205,7 +207,7 @@ class Handler:
         """Send the request to its replica, and take the answer. Raises `NotBegun` if another must be tried."""
         request, plan, model, replica = self._request, self._plan, self._model, self._replica
         replica.breaker.asked(model.trial, alone=len(model.replicas) == 1)
-        account = self._pipeline.accounting.metering.accounts[replica.name]
+        self._account = account = self._pipeline.accounting.metering.accounts[replica.name]
         self._reservation.dispatched(account, plan.paces if replica.paces else FULL_SPEED, replica.tokens_per_step)
         running_count = plan.cap_binds and replica.kind.keeps_caps
         self._stream, changes = self._dialect.stream(request.body, plan.pricing, running_count=running_count)
@@ -340,13 +342,14 @@ class Handler:
             read, written, *_ = usage
             self._stream.usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
         encoded = encoded_share(plan, usage)
-        facts |= settle_savings(plan, usage, replica.cache_hits, encoded)
+        facts |= settle_savings(plan, usage, replica.cache_hits, encoded) | {"profile_warning": model.profile_warning}
         unread = self._texts.unread_tokens(usage.output_tokens, replica.tokens_per_step or 1)
         reservation.unread_tokens = unread if plan.is_read else usage.output_tokens
-        row = reservation.settle(outcome, usage, encoded, model.profile_warning)
+        row = reservation.settle(outcome, usage, encoded)
         unwritten = outcome != "disconnect" and not await reservation.written()
         usage = usage._replace(concurrency=row.concurrency or 1.0)
-        energy = energy_object(model, plan, usage, row.corrected_joules, reservation.correction, reservation.learned)
+        uncorrected_joules = row.profile_joules if self._account.gpus.meter else None
+        energy = energy_object(model, plan, usage, row.corrected_joules, uncorrected_joules, self._account.learned)
         if not counted or plan.truncation or plan.output_limited or plan.video or plan.shadow:
             energy["warnings"] += plan.warnings
         warnings = {
@@ -357,7 +360,7 @@ class Handler:
             "ledger_unavailable": unwritten,
             "cut_lost_cache": (facts.get("saved_joules") or 0) < 0,
             "pace_ignored": plan.paces != paces,
-            "upstream_not_one_engine": self._pipeline.accounting.metering.accounts[replica.name].load.engines > 1,
+            "upstream_not_one_engine": self._account.load.engines > 1,
             "deadline_capped": facts["deadline_s"] != plan.deadline_s,
         }
         energy["warnings"] += [code for code, applies in warnings.items() if applies]

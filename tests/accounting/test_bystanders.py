@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from serving.ledger.records import Batch
 from serving.metering.attributor import Attributor, MeterShare
 from serving.metering.engine_counts import engine_counts
 from serving.metering.gpu_group import GpuGroup
@@ -87,9 +88,9 @@ def test_relayed_work_is_charged_to_nobody_while_another_gateway_has_requests_to
 def test_a_gateway_tells_the_meters_owner_of_the_time_that_it_relays():
     gpus, told = GpuGroup("u", None, IDLE_WATTS, print), []
     gpus.lease.mark = lambda _, seconds: told.append(seconds)
-    gpus.tick(None)
+    gpus.tick(Batch)
     gpus.unseen.begin_relaying("speech", 0.0)
-    gpus.tick(None)
+    gpus.tick(Batch)
     assert told[0] == 0 < told[1]
 
 

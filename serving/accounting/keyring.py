@@ -43,8 +43,7 @@ class Keyring:
         return self._valid if self._revision else None
 
     async def authenticate(self, *authorizations: str | None, required: bool) -> Key | None:
-        if time.monotonic() > self._fresh_until_s:
-            await self._freshen()
+        await self._freshen()
         if not self._revision and not required:
             return None
         for each in digests_in(authorizations):
@@ -58,8 +57,7 @@ class Keyring:
         A name that `is_default` stands for nobody in particular, so its keys in different teams are unrelated.
         """
         find = partial(self._exactly if is_default else self._key_of, name, team)
-        if time.monotonic() > self._fresh_until_s:
-            await self._freshen()
+        await self._freshen()
         if (key := find()) is None:
             async with self._adding:
                 key = find() or await self._added(name, team, max_keys)
@@ -80,9 +78,9 @@ class Keyring:
         """A caller's key in a team. Naming another team does not leave a limit or a revocation behind."""
         known = self._callers.get(name, {})
         plain = known.get(None)
-        if plain and (_is_restricted(plain) or (plain.team == team and team not in known)):
+        if plain and (plain.restricted or (plain.team == team and team not in known)):
             return plain
-        return known.get(team) or next(filter(_is_restricted, known.values()), None)
+        return known.get(team) or next((key for key in known.values() if key.restricted), None)
 
     async def _added(self, name: str, team: str | None, max_keys: int) -> Key | None:
         if self._valid >= max_keys:
@@ -121,6 +119,8 @@ class Keyring:
         return self._refreshing
 
     async def _freshen(self) -> None:
+        if time.monotonic() <= self._fresh_until_s:
+            return
         refreshing = self._begin_refresh()
         if not self._failing:
             done, _ = await asyncio.wait([refreshing], timeout=_PATIENCE_S)
@@ -135,9 +135,3 @@ class Keyring:
             except Exception:  # the writer reports the outage
                 self._failing = True
             self._fresh_until_s = asked_s + KEY_CACHE_S
-
-
-def _is_restricted(key: Key) -> bool:
-    """Whether the operator has revoked this key, or given it a limit of its own."""
-    has_rate = any(rate.holder.startswith("key ") for rate in key.rates)
-    return key.revoked or has_rate or key.budget is not None or key.models is not None or bool(key.truncation)

@@ -15,7 +15,6 @@ from sqlalchemy import Connection, RowMapping, Select, func, select
 from serving.ledger.budgets import Budget, iso_time
 from serving.ledger.database import run_sql
 from serving.ledger.gateways import has_ended
-from serving.ledger.keys import budget_of
 from serving.ledger.records import KEY_TRUNCATION, PROFILE_WARNINGS
 from serving.ledger.schema import keys, reservations, teams, totals, usage
 from serving.ledger.scope import Scope
@@ -117,7 +116,7 @@ def _balances(
     reserved = reserved_by(run, payer, only, now, remote=connection.dialect.name != "sqlite")
     spending = cache(partial(spent_by, run, payer, only, now))
     for row in rows:
-        budget = budget_of(row)
+        budget = None if row["budget_joules"] is None else Budget(row["budget_joules"], row["budget_period"])
         start, reset = budget.window(now) if budget else (0.0, None)
         spent, held = row["spent_joules"], reserved.get(row[payer], 0.0)
         if row["window_start"] != start:

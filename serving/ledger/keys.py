@@ -8,10 +8,9 @@ import unicodedata
 from itertools import chain, count
 from typing import Any
 
-from sqlalchemy import Connection, RowMapping, Table, func, insert, select, text, union, update
+from sqlalchemy import Connection, RowMapping, Table, func, insert, select, union, update
 from sqlalchemy.exc import IntegrityError
 
-from serving.ledger.budgets import Budget
 from serving.ledger.database import Database
 from serving.ledger.records import KEY_TRUNCATION, Key, Rate, digest
 from serving.ledger.schema import keys, teams
@@ -21,6 +20,7 @@ _MAX_NAME_LENGTH = 200
 _BLANK_GLYPHS = re.compile(
     "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
 )
+_RESTRICTIONS = ("revoked_at", "budget_joules", "requests_per_minute", "max_in_flight", "models", *KEY_TRUNCATION)
 _REVISION = select(*(select(func.max(table.c.revision)).scalar_subquery() for table in (keys, teams)))
 
 
@@ -64,8 +64,7 @@ def add_caller(database: Database, team: str | None, caller: str) -> None:
 
 def _insert_key(connection: Connection, name: str, columns: dict[str, Any]) -> str:
     secret, team = _new_secret(), columns.get("team")
-    if team is not None:
-        _add_team(connection, team)
+    _add_team(connection, team)
     values = {"admin": False, **columns, "name": name, "first_team": team, "secret_sha256": digest(secret)}
     values |= {"created_at": time.time(), "revision": _revision(connection) + 1, "spent_joules": 0.0}
     connection.execute(insert(keys), values)
@@ -76,43 +75,41 @@ def change_key(database: Database, name: str, **columns: Any) -> RowMapping:
     """Change some of a key's columns, and return its row. A budget's amount and period each stay unless given."""
     _check_name("the key's name", name)
     with database.writing(alone=True) as connection:
-        if (team := columns.get("team")) is not None:
-            _check_new_name("the team's name", team)
-            _add_team(connection, team)
-        if (row := _change(connection, keys, name, _stored(columns))) is None:
+        _add_team(connection, columns.get("team"))
+        if connection.scalar(select(keys.c.id).where(keys.c.name == name)) is None:
             raise InputError(f"{database.label} has no key named {name!r}; `sweetspot keys list` shows the names")
-        return row
+        return _change(connection, keys, name, _stored(columns))
 
 
 def change_team(database: Database, name: str, **columns: Any) -> RowMapping:
     """Change some of a team's columns, and return its row. The team may be new."""
-    _check_name("the team's name", name)
     with database.writing(alone=True) as connection:
-        if connection.scalar(select(teams.c.name).where(teams.c.name == name)) is None:
-            _check_new_name("the team's name", name)
-            _add_team(connection, name)
-        row = _change(connection, teams, name, columns)
-        assert row is not None
-        return row
+        _add_team(connection, name)
+        return _change(connection, teams, name, columns)
 
 
-def _change(connection: Connection, table: Table, name: str, columns: dict[str, Any]) -> RowMapping | None:
+def _change(connection: Connection, table: Table, name: str, columns: dict[str, Any]) -> RowMapping:
     if columns.get("budget_joules") is not None:
         columns = {"budget_period": func.coalesce(table.c.budget_period, "total"), **columns}
     if columns.keys() & {"budget_joules", "budget_period"}:
         columns = {**columns, "window_start": None}
     connection.execute(update(table).where(table.c.name == name).values(revision=_revision(connection) + 1, **columns))
-    row = connection.execute(select(table).where(table.c.name == name)).mappings().first()
-    if row and row["budget_period"] and row["budget_joules"] is None:
+    row = connection.execute(select(table).where(table.c.name == name)).mappings().one()
+    if row["budget_period"] and row["budget_joules"] is None:
         raise InputError(
             f"--per is {row['budget_period']}, but there is no budget; add --budget, such as --budget 20Wh"
         )
     return row
 
 
-def _add_team(connection: Connection, name: str) -> None:
-    statement = f"INSERT INTO {teams.name} (name, revision, spent_joules) VALUES (:name, 0, 0) ON CONFLICT DO NOTHING"
-    connection.execute(text(statement), {"name": name})
+def _add_team(connection: Connection, name: str | None) -> None:
+    """Add a team if it is new, in a transaction that runs alone."""
+    if name is None:
+        return
+    _check_name("the team's name", name)
+    if connection.scalar(select(teams.c.name).where(teams.c.name == name)) is None:
+        _check_new_name("the team's name", name)
+        connection.execute(insert(teams).values(name=name, revision=0, spent_joules=0))
 
 
 def _stored(columns: dict[str, Any]) -> dict[str, Any]:
@@ -165,7 +162,6 @@ def _key(row: RowMapping, team: RowMapping | None) -> Key:
     rates = (Rate(f"{kind} {of['name']!r}", of["requests_per_minute"], of["max_in_flight"]) for kind, of in holders)
     return Key(
         **{name: row[name] for name in ("id", "name", "team", "admin", "deadline_s", "pace_ms", "unread_pace_ms")},
-        budget=budget_of(row),
         truncation=tuple((name, row[name]) for name in KEY_TRUNCATION if row[name] is not None),
         budgeted=any(of["budget_joules"] is not None for _, of in holders),
         rates=tuple(rate for rate in rates if rate.requests_per_minute or rate.max_in_flight),
@@ -173,12 +169,9 @@ def _key(row: RowMapping, team: RowMapping | None) -> Key:
         metrics_only=bool(row["metrics_only"]),
         may_raise_priority=bool(row["may_raise_priority"]),
         revoked=row["revoked_at"] is not None,
+        restricted=any(row[name] is not None for name in _RESTRICTIONS),
         caller=_caller_of(row),
     )
-
-
-def budget_of(row: RowMapping) -> Budget | None:
-    return None if row["budget_joules"] is None else Budget(row["budget_joules"], row["budget_period"])
 
 
 def _new_secret() -> str:

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from serving.ledger.budgets import Budget, Claim
+from serving.ledger.budgets import Claim
 
 NO_KEY = 0  # the key id of requests served while no key existed
 KEY_CACHE_S = 0.25  # how old a gateway's copy of the keys may be
@@ -33,7 +33,6 @@ class Key:
     name: str
     team: str | None = None
     admin: bool = False
-    budget: Budget | None = None
     deadline_s: float | None = None
     pace_ms: float | None = None
     unread_pace_ms: float | None = None
@@ -47,6 +46,8 @@ class Key:
     metrics_only: bool = False
     may_raise_priority: bool = False
     revoked: bool = False
+    restricted: bool = False
+    """Whether the operator has revoked it, or given it a limit of its own."""
     caller: tuple[str | None, str] | None = None
     """The team and the name by which a trusted router names its holder. None for an admin's or a metrics key."""
 

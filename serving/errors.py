@@ -47,6 +47,6 @@ def invalid(param: str, expected: str) -> ApiError:
     return ApiError(400, "invalid_value", f"'{param}' must be {expected}.", param=param)
 
 
-def busy(code: str, message: str) -> ApiError:
+def busy(code: str, message: str, wait_s: int = 1) -> ApiError:
     """A refusal that passes with time."""
-    return ApiError(429, code, message, kind="rate_limit_error", headers={"retry-after": "1"})
+    return ApiError(429, code, message, kind="rate_limit_error", headers={"retry-after": str(wait_s)})

@@ -40,10 +40,6 @@ class Fault:
         if self._timer:
             self._timer.cancel()
         if self.times:
-            log.log(
-                min(self.level, logging.WARNING),
-                "%s%s",
-                self.ending,
-                f" It happened {self.times:,} times." * bool(self._timer and self.times > 1),
-            )
+            count = f" It happened {self.times:,} times." if self._timer and self.times > 1 else ""
+            log.log(min(self.level, logging.WARNING), "%s%s", self.ending, count)
         self.times, self._timer = 0, None

@@ -4,7 +4,7 @@ import math
 import time
 from collections import Counter, defaultdict, deque
 
-from serving.errors import ApiError
+from serving.errors import busy
 from serving.ledger.records import Rate
 
 _MINUTE_S = 60
@@ -20,15 +20,16 @@ class RateLimiter:
         now_s = time.monotonic()
         for holder, per_minute, most in rates:
             if most and self._in_flight[holder] >= most:
-                raise _limited("too_many_in_flight", f"The {holder} may have {most:,} requests in flight.", 1)
+                raise busy(
+                    "too_many_in_flight", f"The {holder} may have {most:,} requests in flight. Try again in 1 s."
+                )
             arrivals_s = self._arrivals_s[holder]
             while arrivals_s and arrivals_s[0] <= now_s - _MINUTE_S:
                 arrivals_s.popleft()
             if per_minute and len(arrivals_s) >= per_minute:
                 wait_s = math.ceil(arrivals_s[-per_minute] + _MINUTE_S - now_s)
-                raise _limited(
-                    "rate_limit_exceeded", f"The {holder} may send {per_minute:,} requests a minute.", wait_s
-                )
+                message = f"The {holder} may send {per_minute:,} requests a minute. Try again in {wait_s} s."
+                raise busy("rate_limit_exceeded", message, wait_s)
         for holder, per_minute, _ in rates:
             self._in_flight[holder] += 1
             if per_minute:
@@ -37,8 +38,3 @@ class RateLimiter:
     def leave(self, rates: tuple[Rate, ...]) -> None:
         for rate in rates:
             self._in_flight[rate.holder] -= 1
-
-
-def _limited(code: str, message: str, wait_s: int) -> ApiError:
-    message += f" Try again in {wait_s} s."
-    return ApiError(429, code, message, kind="rate_limit_error", headers={"retry-after": str(wait_s)})

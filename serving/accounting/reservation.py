@@ -1,6 +1,5 @@
 """A request's reservation: what is held of its budget, from its admission until its row is written."""
 
-import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -25,7 +24,7 @@ class Reservation:
     model: str
     pricing: Pricing
     input_tokens: int
-    _record: Callable[[Row, Key | None], asyncio.Future[bool] | None]
+    _record: Callable[[Row, Key | None], None]
     facts: dict[str, Any] = field(default_factory=dict)
     """The fields of its row that only the pipeline knows."""
     max_output_tokens: int | None = None
@@ -40,7 +39,6 @@ class Reservation:
     _mark: LoadMark | None = None
     _share: MeterShare | None = None
     _row: Row | None = None
-    _committed: asyncio.Future[bool] | None = None
 
     @property
     def engine_s(self) -> float:
@@ -117,13 +115,8 @@ class Reservation:
             **self.facts,
         )
         self._end_share(now_s, row if usage else None)
-        self._committed = self._record(row, self.key)
+        self._record(row, self.key)
         return row
-
-    async def written(self) -> bool:
-        """Wait for the settled row to be committed. False if the ledger is down; the row is then kept and retried."""
-        committed = self._committed
-        return committed is None or (not committed.cancelled() and await committed)
 
     def _leave(self) -> tuple[float, float]:
         mark, self._mark = self._mark, None

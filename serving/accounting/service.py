@@ -14,7 +14,7 @@ from serving.accounting.reservation import MAX_TOKENS, Reservation
 from serving.config import AccountingSettings, ModelConfig
 from serving.errors import ApiError, log
 from serving.ledger.budgets import Claim, Denial
-from serving.ledger.records import NO_KEY, Amendment, Key, Refusal, Row, digest
+from serving.ledger.records import NO_KEY, Amendment, Batch, Key, Refusal, Row, digest
 from serving.metering.registry import Metering, ServedModel
 from serving.pricing import Pricing, Usage
 from sweetspot import Profile
@@ -34,7 +34,7 @@ class Accounting:
 
     def __init__(self, settings: AccountingSettings) -> None:
         self.settings = settings
-        self.metering = Metering(settings, self._metered)
+        self.metering = Metering(settings, self._metered, self.pending)
         self.counters, self.rates = Counters(), RateLimiter()
         self.writer: Writer | None = None
         self._ledger: LedgerClient | None = None
@@ -56,7 +56,7 @@ class Accounting:
 
             self._ledger = LedgerClient(self.settings, lambda: self.settings.keep_days)
             self.writer, self._keyring = self._ledger.writer, self._ledger.keyring
-            self.metering.renew, self.metering.pending = self._ledger.renew, self.writer.pending
+            self.metering.renew = self._ledger.renew
         self._ticking = asyncio.create_task(self._tick())
 
     async def stop(self) -> None:
@@ -176,13 +176,22 @@ class Accounting:
             hour = int(time.time() // 3600)
             self.writer.pending().refusals[Refusal(hour, key.id if key else NO_KEY, refusal.code, shadow)] += 1
 
-    def _record(self, row: Row, key: Key | None) -> asyncio.Future[bool] | None:
+    def pending(self) -> Batch:
+        """The ledger's next batch, to add to. With no ledger it is thrown away."""
+        return self.writer.pending() if self.writer else Batch()
+
+    async def written(self) -> bool:
+        """Wait until what has just been recorded is committed. False if the ledger is down; it is then retried."""
+        return self.writer is None or await self.writer.committed()
+
+    def _record(self, row: Row, key: Key | None) -> None:
         self.counters.settled(row, key)
-        return self.writer.write(row) if self.writer else None
+        if self.writer:
+            self.writer.write(row)
 
     def _metered(self, row: Row, joules: float) -> None:
         self.counters.totals[row.key_id, row.model, row.team].amend(row, joules)
-        self.metering.pending().amendments.append(Amendment(row, joules))
+        self.pending().amendments.append(Amendment(row, joules))
 
     async def _tick(self) -> None:
         while True:

@@ -28,13 +28,7 @@ class StoredResponses:
             self._recent[name] = stored
         if len(self._recent) > _REMEMBERED:
             self._recent.popitem(last=False)
-        if writer := self._accounting.writer:
-            writer.pending().responses.append(stored)
-
-    async def written(self) -> bool:
-        """Wait until other gateways know what has just been noted. False if the ledger is down."""
-        writer = self._accounting.writer
-        return writer is None or await writer.committed()
+        self._accounting.pending().responses.append(stored)
 
     async def find(self, name: Any, key: Key | None) -> Stored | None:
         """A key's own response. None if it is nobody's and the key may still ask the engine; else a 404."""
@@ -52,9 +46,8 @@ class StoredResponses:
         """
         if not _storable(name):
             raise invalid("request_id", f"a text of at most {_ID_CHARS} characters")
-        if writer := self._accounting.writer:
-            writer.pending().responses.append(Stored(name, key.id, time.time()))
-        if not await self.written():
+        self._accounting.pending().responses.append(Stored(name, key.id, time.time()))
+        if not await self._accounting.written():
             raise ledger_unavailable("a response's id cannot be checked")
         if (stored := await self._read(name)) is None or stored.key_id != key.id:
             raise invalid("request_id", "an id that is not in use")

@@ -58,15 +58,13 @@ class Writer:
         """Settled requests that are not in the ledger yet."""
         return len(self._next.batch.rows) + (len(self._current.batch.rows) if self._current else 0)
 
-    def write(self, row: Row) -> asyncio.Future[bool]:
-        """Queue a row. The future says whether it was committed before the ledger timed out or failed."""
+    def write(self, row: Row) -> None:
         if self._closed:
             _log_unwritten(Batch(rows=[row]))
         self.pending().rows.append(row)
-        return self.committed()
 
     def committed(self) -> asyncio.Future[bool]:
-        """Whether what has just been added to the pending batch was committed in time."""
+        """Whether what has just been added to the pending batch was committed before the ledger timed out or failed."""
         self.pending()
         committed = self._loop.create_future()
         if self.available:

@@ -31,13 +31,14 @@ class ServedModel(NamedTuple):
 class Metering:
     """Every replica's account and meter. `on_metered` gets each request's final share of a meter."""
 
-    def __init__(self, settings: AccountingSettings, on_metered: Callable[[Row, float], None]) -> None:
+    def __init__(
+        self, settings: AccountingSettings, on_metered: Callable[[Row, float], None], pending: Callable[[], Batch]
+    ) -> None:
         self.accounts: dict[str, ReplicaEnergy] = {}
         self.sources: list[GpuGroup] = []
         self.renew: Renew | None = None
-        self.pending: Callable[[], Batch] = Batch
-        """The ways to the ledger's leases and to its next batch. With no ledger, each batch is thrown away."""
-        self._settings, self._on_metered = settings, on_metered
+        """The way to the ledger's leases, if there is a ledger."""
+        self._settings, self._on_metered, self._pending = settings, on_metered, pending
         self._owners: dict[str, str] = {}
         self._labels: Counter[str] = Counter()
 
@@ -98,15 +99,15 @@ class Metering:
         places = {(each.replica, each.meter) for each in served}
         for source in self.sources:
             source.loads = {name: load for name, load in source.loads.items() if (name, source.meter) in places}
-        await asyncio.gather(*(source.stop(self.pending) for source in gone))
+        await asyncio.gather(*(source.stop(self._pending) for source in gone))
 
     async def stop(self) -> None:
-        await asyncio.gather(*(source.stop(self.pending) for source in self.sources))
+        await asyncio.gather(*(source.stop(self._pending) for source in self.sources))
 
     async def tick(self) -> None:
         """Record what the meters have shown, and refit the profiles that are due."""
         for source in self.sources:
-            source.tick(self.pending)
+            source.tick(self._pending)
         for account in list(self.accounts.values()):
             if (learning := account.gpus.learning) and learning.upstream == account.name:
                 await learning.refit(account.tokens_per_step)

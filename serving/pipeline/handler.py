@@ -266,7 +266,7 @@ class Handler:
                     # Before the client has the id, since it may at once ask another gateway to cancel the response.
                     unnoted = False
                     self._note(stream.answer_id, None)
-                    await self._pipeline.stored.written()
+                    await self._pipeline.accounting.written()
                 if overrun and overrun.after(events, stream.usage) and not stream.done:
                     raise ApiError(502, "output_cap_exceeded", "The engine wrote far past the output cap.")
                 if watch and not watch.answered:
@@ -309,7 +309,7 @@ class Handler:
         if self._dialect.usage(usage) or worked_before(status, data, reservation.engine_s):
             return await self._charge("error", usage)
         self.close()
-        await reservation.written()
+        await self._pipeline.accounting.written()
         return {"energy_joules": 0.0, "request_id": reservation.id}
 
     def _note(self, answer_id: object, usage: Usage | None) -> None:
@@ -346,7 +346,7 @@ class Handler:
         unread = self._texts.unread_tokens(usage.output_tokens, replica.tokens_per_step or 1)
         reservation.unread_tokens = unread if plan.is_read else usage.output_tokens
         row = reservation.settle(outcome, usage, encoded)
-        unwritten = outcome != "disconnect" and not await reservation.written()
+        unwritten = outcome != "disconnect" and not await self._pipeline.accounting.written()
         usage = usage._replace(concurrency=row.concurrency or 1.0)
         uncorrected_joules = row.profile_joules if self._account.gpus.meter else None
         energy = energy_object(model, plan, usage, row.corrected_joules, uncorrected_joules, self._account.learned)

@@ -58,7 +58,7 @@ def test_only_the_first_settlement_counts_and_excess_is_reported(ledger):
             assert balance(ledger)["reserved_joules"] == pytest.approx(alone())
             reservation.dispatched(accounting.metering.accounts["u"])
             assert reservation.settle("ok", Usage(100, 30)) is reservation.settle("error", None)
-            assert await reservation.written() and len(rows(ledger)) == 1
+            assert await accounting.written() and len(rows(ledger)) == 1
 
     asyncio.run(main())
     assert (balance(ledger)["spent_joules"], balance(ledger)["reserved_joules"]) == (pytest.approx(alone(30)), 0)
@@ -84,7 +84,8 @@ def test_a_reservation_cancelled_at_any_moment_is_released(ledger):
 def test_a_wait_for_the_ledger_ends_even_if_nothing_more_is_to_be_written(sqlite_ledger):
     async def main():
         async with running(sqlite_ledger, reservation_ttl_s=3600) as accounting:
-            first = accounting.writer.write(row())
+            accounting.writer.write(row())
+            first = accounting.writer.committed()
             await asyncio.sleep(0)
             assert await asyncio.wait_for(accounting.writer.committed(), 30) and await first
 
@@ -110,7 +111,7 @@ def test_absurd_usage_does_not_block_the_ledger(ledger, usage):
         async with running(ledger) as accounting:
             reservation = await reserve(accounting)
             reservation.dispatched(accounting.metering.accounts["u"])
-            return math.isfinite(reservation.settle("ok", usage).corrected_joules) and await reservation.written()
+            return math.isfinite(reservation.settle("ok", usage).corrected_joules) and await accounting.written()
 
     assert asyncio.run(main())
 

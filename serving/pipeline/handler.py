@@ -170,7 +170,7 @@ class Handler:
             self._reservation.settle(error.outcome, None)
             raise error
         if error.status in (502, 504):
-            self._model.failed(self._replica, self._dialect, self._key_id)
+            self._blame_replica()
         energy = await self._charge(error.outcome, stream and stream.usage)
         if stream is None or not self._caller.answer_started:
             raise error
@@ -200,7 +200,7 @@ class Handler:
         )
         if (name := await model.scheduler.acquire(placement)) is None:
             raise model.unreachable(tried=bool(tried))
-        self._placement, self._replica = placement, model.replica(name)
+        self._placement, self._replica = placement, model.replicas.get(name) or model.routed[name]
         self._reservation.facts["held_s"] += placement.held_s
 
     async def _send(self, tried: list[str]) -> None:
@@ -300,7 +300,7 @@ class Handler:
         breaker, reservation = self._replica.breaker, self._reservation
         reservation.facts["error_status"] = status
         if is_failure(status):
-            self._model.failed(self._replica, self._dialect, self._key_id)
+            self._blame_replica()
         else:
             breaker.silent_since_s = None
             if status == 404:  # it may lack a model or a route that the others have
@@ -311,6 +311,10 @@ class Handler:
         self.close()
         await self._pipeline.accounting.written()
         return {"energy_joules": 0.0, "request_id": reservation.id}
+
+    def _blame_replica(self) -> None:
+        self._model.trial.follow(self._dialect, worked=False)
+        self._replica.breaker.failed(self._key_id)
 
     def _note(self, answer_id: object, usage: Usage | None) -> None:
         tokens = usage.input_tokens + usage.output_tokens if usage else None
@@ -327,7 +331,8 @@ class Handler:
         counted, sequences, facts = self._dialect.usage(reported), plan.pricing.sequences, reservation.facts
         paces = reservation.paces or FULL_SPEED
         if outcome == "ok":
-            model.succeeded(replica, self._dialect)
+            model.trial.follow(self._dialect, worked=True)
+            replica.breaker.succeeded()
             if self._budget_refused:  # so the fault was not the request's own
                 replica.thinking_refused_s = time.monotonic()
         if self._stores:  # it goes in the same transaction as the row

@@ -9,11 +9,12 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import dataclass
 
+import orjson
+
+from serving.api.dialects import CHAT, Dialect
 from serving.faults import Fault
-
-Trial = Callable[[], tuple[str, bytes]]
-"""Gives the path and body of a trial."""
 
 SILENCE_S = 10.0
 FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 1.0, 30.0
@@ -21,6 +22,22 @@ _FAILURES_TO_DOUBT, _FAILURES_TO_SHUN = 2, 4
 _SHUN_S = 10.0
 _BETWEEN_TRIALS_S = 1.0
 _FORGIVEN_S = 60.0
+
+
+@dataclass
+class Trial:
+    """A model's smallest request. It stays on a route that has worked, so a client cannot choose one that fails."""
+
+    model: str = ""
+    dialect: Dialect = CHAT
+    proven: bool = False
+
+    def follow(self, dialect: Dialect, *, worked: bool) -> None:
+        if worked or not self.proven:
+            self.dialect, self.proven = dialect, worked
+
+    def request(self) -> tuple[str, bytes]:
+        return self.dialect.path, orjson.dumps({"model": self.model, **self.dialect.smallest})
 
 
 class CircuitBreaker:
@@ -60,8 +77,7 @@ class CircuitBreaker:
 
     def succeeded(self) -> None:
         self.silent_since_s = None
-        if self._streak:
-            self._streak.clear()
+        self._streak.clear()
 
     def failed(self, key: Hashable) -> None:
         self.failures += 1
@@ -98,7 +114,7 @@ class CircuitBreaker:
     async def _judge(self) -> None:
         if time.monotonic() - self._ejected_s > _FORGIVEN_S:
             self._backoff_s = FIRST_BACKOFF_S
-        while self._trial and (problem := await self._run(*self._trial())):
+        while self._trial and (problem := await self._run(*self._trial.request())):
             self.ejections += not self.problem
             self.problem = problem
             self._fault.begin(f"Upstream {self._name} is left out, if its model has another, since {problem}.")

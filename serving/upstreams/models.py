@@ -2,14 +2,12 @@
 
 import asyncio
 import re
-from collections.abc import Collection
+from collections.abc import Collection, MutableMapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
+from weakref import WeakValueDictionary
 
-import orjson
-
-from serving.api.dialects import CHAT, Dialect
 from serving.config import ANY_MODEL, ModelConfig
 from serving.counting.counter import Counter
 from serving.counting.tokenizer import ESTIMATE, UPPER_BOUND, Tokenizer, load_tokenizer
@@ -17,6 +15,7 @@ from serving.errors import ApiError, invalid, log
 from serving.ledger.records import PROFILE_MISMATCH, PROFILE_UNVERIFIED, Key
 from serving.scheduler import RequestScheduler
 from serving.truncation.planner import Planner
+from serving.upstreams.circuit_breaker import Trial
 from serving.upstreams.kinds import kind_of
 from serving.upstreams.replica import Replica
 from serving.video.service import Videos
@@ -73,13 +72,14 @@ class Model:
         self.planner: Planner
         self.adapters: dict[str, list[str]] = {}
         """By each LoRA adapter's name, the replicas that have it."""
-        self._dialect: Dialect = previous._dialect if previous else CHAT
-        self._proven: bool = previous._proven if previous else False
+        self.trial: Trial = replace(previous.trial if previous else Trial(), model=config.upstream_model or self.name)
         self._said: set[str] = previous._said if previous else set()
-        self._successor: Model | None = None
+        self.routed: MutableMapping[str, Replica] = previous.routed if previous else WeakValueDictionary()
+        """The replicas by the names that the scheduler gives. A held request may get one of a later config."""
 
     def attach(self) -> None:
         """Begin to serve."""
+        self.routed.update(self.replicas)
         self._refresh()
         for replica in self.replicas.values():
             replica.on_health.append(self._refresh)
@@ -95,17 +95,8 @@ class Model:
         """Stop serving. Requests in flight go on, and held ones stay held if the successor has the same queue."""
         for replica in self.replicas.values():
             replica.on_health.remove(self._refresh)
-        if successor and successor.scheduler is self.scheduler:
-            self._successor = successor
-        else:
+        if successor is None or successor.scheduler is not self.scheduler:
             self.scheduler.drain()
-
-    def replica(self, name: str) -> Replica:
-        """The one that the scheduler chose, which may have come with a later config."""
-        model = self
-        while name not in model.replicas and model._successor:
-            model = model._successor
-        return model.replicas[name]
 
     @property
     def healthy(self) -> bool:
@@ -136,25 +127,11 @@ class Model:
     async def probe(self) -> None:
         await asyncio.gather(*(replica.probe() for replica in self.replicas.values()))
 
-    def succeeded(self, replica: Replica, dialect: Dialect) -> None:
-        self._dialect, self._proven = dialect, True
-        replica.breaker.succeeded()
-
-    def failed(self, replica: Replica, dialect: Dialect, key_id: int | None) -> None:
-        """Note a failure. Trials stay on a route that has worked, so that a client cannot choose one that fails."""
-        if not self._proven:
-            self._dialect = dialect
-        replica.breaker.failed(key_id)
-
     def has_another(self, among: Collection[str] | None, tried: Collection[str]) -> bool:
         """Whether a healthy replica is left to try, `among` these or else among all."""
         return any(
             each.healthy and name not in tried and (not among or name in among) for name, each in self.replicas.items()
         )
-
-    def trial(self) -> tuple[str, bytes]:
-        name = self.config.upstream_model or self.name
-        return self._dialect.path, orjson.dumps({"model": name, **self._dialect.smallest})
 
     def takes_requests(self, replica: Replica) -> bool:
         """Whether a replica gets requests. One that fails on them still does if there is no better one."""

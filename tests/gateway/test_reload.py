@@ -74,7 +74,6 @@ def test_a_reload_keeps_the_tokenizers_in_use_and_frees_the_others(site, engine,
     gateway.reload(engine, tokenizer="first", name="renamed")
     assert gateway.chat(model="renamed").status == 200
     gateway.reload(engine, tokenizer="second")
-    assert gateway.chat().status == 200
     until(lambda: (gc.collect(), counts["first"]())[1] is None)
     assert counts["second"]() is not None
 

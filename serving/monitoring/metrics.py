@@ -19,10 +19,11 @@ from prometheus_client import ProcessCollector, generate_latest
 
 from serving.accounting.counters import Counters, Histogram
 from serving.errors import ApiError
-from serving.gateway import Gateway
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
+
+    from serving.gateway import Gateway  # a process that only writes the budgets' series need not load it
 
 _LINES_AT_ONCE = 1000
 _PROCESS = ProcessCollector(registry=None)
@@ -69,7 +70,7 @@ _OF_METERS = {
 }
 
 
-async def scrape(gateway: Gateway, key_id: int | None, *, has_keys: bool) -> AsyncIterator[bytes]:
+async def scrape(gateway: "Gateway", key_id: int | None, *, has_keys: bool) -> AsyncIterator[bytes]:
     """The series of one key or, with None, all of them. They come in pieces, between which requests go on."""
     accounting = gateway.accounting
     lines = _usage_lines(accounting.counters, key_id)
@@ -110,7 +111,7 @@ def _usage_lines(counters: Counters, only: int | None) -> Iterator[str]:
         yield from _family(name, text, samples)
 
 
-def _model_lines(gateway: Gateway) -> Iterator[str]:
+def _model_lines(gateway: "Gateway") -> Iterator[str]:
     models, scaling, metering = gateway.models, gateway.scaling, gateway.accounting.metering
     replicas = {_labels(upstream=name): replica for name, replica in models.replicas.items()}
     up = ((labels, models.takes_requests(replica)) for labels, replica in replicas.items())
@@ -131,7 +132,7 @@ def _model_lines(gateway: Gateway) -> Iterator[str]:
     yield from _family("config_reload_ok", "0 if the latest reload failed.", [("", not gateway.reload_failed)])
 
 
-def _request_lines(gateway: Gateway) -> Iterator[str]:
+def _request_lines(gateway: "Gateway") -> Iterator[str]:
     counters, intake = gateway.accounting.counters, gateway.intake
     yield from _family("requests_open", "Requests being read, held or answered.", [("", len(intake.callers))])
     yield from _family("buffered_bytes", "The bodies and answers in memory.", [("", intake.buffered_bytes)])

@@ -111,7 +111,7 @@ class Fleet:
         with suppress(aiohttp.ClientError):
             async with self.session.post(url, json=body, headers={"authorization": f"Bearer {key}"}) as answer:
                 data = await answer.read()
-                return data.count(b"word ") == _TOKENS and data.endswith(b"[DONE]\n\n")
+                return data.count(b" word") == _TOKENS and data.endswith(b"[DONE]\n\n")
         return False
 
 

@@ -33,27 +33,29 @@ def policy_rows(
 
 def verdict(rows: Sequence[Row], smaller: Sequence[Row]) -> str:
     """What to change, what that saves, and what callers will notice. `smaller` fleets have stock serving first."""
-    stock, measure = rows[0], "cost_per_month" if rows[0]["cost_per_month"] else "kwh"
+    stock, tried = rows[0], [*rows, *smaller]
     if min(row["late_share"] for row in rows) > max(_MOST_LATE, stock["late_share"] / 2):
         return (
             f"With stock serving, {stock['late_share']:.0%} of the requests miss the latency targets, and no policy "
             "mends that, so add replicas or relax --target-token-ms before you look for savings."
         )
 
-    def saving(row: Row) -> float:
+    def saving(row: Row, measure: str) -> float:
         in_time = row["changes"] and row["late_share"] <= max(_MOST_LATE, stock["late_share"])
         return 1 - row[measure] / stock[measure] if in_time and stock[measure] else 0.0
 
-    best, opening = max([*rows, *smaller], key=saving), "The best choice is to"
-    if saving(best) < _WORTH_IT:
+    # GPU-hours cost far more than their energy, so a fleet that needs them all is judged by its energy.
+    measure = "cost_per_month" if any(saving(row, "cost_per_month") >= _WORTH_IT for row in tried) else "kwh"
+    best, opening = max(tried, key=lambda row: saving(row, measure)), "The best choice is to"
+    if saving(best, measure) < _WORTH_IT:
         return f"Change nothing: no policy that was tried saves {_WORTH_IT:.0%} and keeps the latency targets."
     scaling_adds_little = smaller and best["gpu_hours"] >= (1 - 2 * _WORTH_IT) * smaller[0]["gpu_hours"]
-    if scaling_adds_little and saving(smaller[0]) >= _NEARLY_ALL * saving(best):
+    if scaling_adds_little and saving(smaller[0], measure) >= _NEARLY_ALL * saving(best, measure):
         best, opening = smaller[0], "The answer is just fewer GPUs:"
     saved = [f"{1 - best['ratio']:.0%} of the energy"]
     if best["gpu_hours"] < stock["gpu_hours"]:
         saved.append(f"{1 - best['gpu_hours'] / stock['gpu_hours']:.0%} of the GPU-hours")
-    if stock["cost_per_month"]:
+    if saving(best, "cost_per_month") > 0:
         saved.append(f"{stock['cost_per_month'] - best['cost_per_month']:,.0f} a month")
     return (
         f"{opening} {_listed(best['changes'])}, which in simulation saves {_listed(saved)}; the median answer then "

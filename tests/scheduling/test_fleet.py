@@ -58,6 +58,13 @@ def test_the_verdict_is_fewer_gpus_for_a_light_load_and_more_for_a_heavy_one(tmp
     assert rows["round robin"]["cost_per_month"] is None
 
 
+@pytest.mark.parametrize("kwh_price", [(), ("--price-per-kwh", 0.15)])
+def test_a_price_for_gpus_that_are_all_needed_does_not_hide_a_saving_in_energy(tmp_path, kwh_price):
+    verdict = simulated(rates_file(tmp_path, [2, 2]), "--price-per-gpu-hour", 3, *kwh_price)[1]["verdict"]
+    assert verdict.startswith("The best choice is to pace answers at 25 ms")
+    assert ("a month" in verdict) == bool(kwh_price)
+
+
 def test_a_split_model_counts_every_gpu(tmp_path):
     model = ("--model", MEASUREMENTS / "models/qwen3-32b.json", "--gpu", "h200", "--tensor-parallel", 2)
     result = figures("simulate", rates_file(tmp_path, [1, 1], 1800), "--lengths", LENGTHS, *model, "--pace-ms", 0)

@@ -23,6 +23,7 @@ _STALE_S = 1.0  # how much older than the reading before it a counter's value ma
 
 # For a profile with no times: a prompt token takes this fraction of an output token's time.
 _PROMPT_TOKEN_TIME = 1 / 200
+_LEAST_DUTY = 0.01  # stands in for the duty that such a profile cannot give
 _FIRST_TOKENS_PER_S = 50.0
 _SPEED_SMOOTHING = 0.1
 _IDLE_MEMORY_S = 60.0
@@ -225,13 +226,11 @@ class Attributor:
         if not shares and self._was_at_rest:
             self._unseen.saw_rest(start_s, end_s, joules)
         elif shares and len(rows) == len(shares):
-            most = [each * share.correction * share.doubt for each, share in zip(expected, shares, strict=True)]
+            most = even = [each * s.correction * s.doubt for each, s in zip(expected, shares, strict=True)]
             if len({row.pace_ms for row in rows} | {row.unread_pace_ms for row in rows if row.unread_tokens}) > 1:
                 # The work comes in bursts, at the quickest pace, so this interval may have had no rest at all.
-                most = [
-                    each / phases.duty if phases.duty else math.inf for each, phases in zip(most, work, strict=True)
-                ]
-            self._unseen.saw_work(start_s, end_s, joules, sum(most) + idle_joules)
+                most = [each / (phases.duty or _LEAST_DUTY) for each, phases in zip(even, work, strict=True)]
+            self._unseen.saw_work(start_s, end_s, joules, sum(even) + idle_joules, sum(most) + idle_joules)
 
     def _saw_idle(self, duration_s: float, joules: float) -> None:
         kept = math.exp(-duration_s / _IDLE_MEMORY_S)

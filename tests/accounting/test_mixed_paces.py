@@ -2,7 +2,7 @@
 
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 
@@ -29,13 +29,14 @@ class Answer:
 class PacedCard:
     """An engine that rests by the pacing rule, on a GPU that follows its profile, and an attributor on its counter."""
 
-    def __init__(self):
+    def __init__(self, work_scale=1, **told):
         self.profile, self.answers = load_profile(PROFILE), []
+        self.work_scale, self.told = work_scale, replace(self.profile, **told)
         self.now_s = self.read_s = self.counter = self.unseen = self.other_watts = 0.0
         self.attributor, self.load = Attributor(self.profile.idle_watts, 0.0, 0.0), Load(lambda: self.now_s)
 
     def send(self, unread, read):
-        self.attributor.begin(share := MeterShare(self.profile, PROMPT, self.now_s, pace_s=PACES.read_ms / 1000))
+        self.attributor.begin(share := MeterShare(self.told, PROMPT, self.now_s, pace_s=PACES.read_ms / 1000))
         reader = Reader((PACES.unread_ms if unread else PACES.read_ms) / 1000)
         self.answers.append(Answer(share, self.load.enter(1), unread + read, unread, reader))
         self._pass(self.profile.time.prefill(PROMPT), self.profile.energy.prefill(PROMPT))
@@ -72,7 +73,8 @@ class PacedCard:
 
     def _pass(self, seconds, joules):
         self.now_s += seconds
-        self.counter += joules + self.other_watts * seconds
+        idle_joules = self.profile.idle_watts * seconds
+        self.counter += idle_joules + self.work_scale * (joules - idle_joules) + self.other_watts * seconds
         if self.now_s >= self.read_s + READING_S:
             self.read_s = self.now_s
             self.attributor.read(self.now_s, self.counter)
@@ -103,3 +105,26 @@ def test_another_process_is_still_noticed(unread, other_watts):
         card.run(3)
     card.run(30)
     assert card.unseen == pytest.approx(other_watts * 60, rel=0.2)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("work_scale", [3, 4, 6])
+def test_a_profile_that_is_too_low_is_not_trusted_for_a_lull_between_bursts(work_scale, seed):
+    card, draw = PacedCard(work_scale), random.Random(seed)
+    card.send(0, 400)
+    card.run(5)  # within its first second, a wrong profile can still look right
+    for _ in range(150):
+        card.send(*draw.choice([(0, 400)] * 15 + [(250, 0)]))
+        card.run(draw.expovariate(1))
+    card.run(30)
+    assert card.unseen == 0
+
+
+def test_one_burst_does_not_blind_a_profile_with_no_times_for_good():
+    card = PacedCard(time=None, base_watts=None)
+    for number in range(40):
+        card.other_watts = 1000 * (10 <= number < 30)
+        card.send(50 * (number == 2), 250)
+        card.run(3)
+    card.run(30)
+    assert card.unseen == pytest.approx(1000 * 60, rel=0.2)

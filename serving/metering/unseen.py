@@ -14,7 +14,8 @@ _MOST_IDLE_WATTS_A_GPU = 150
 """What a GPU is taken to idle at, at most, until its profile says more. It may be in use when it is first seen."""
 _ABOVE_IDLE = 1.5
 _USUAL, _JUMP = 1.3, 1.75  # the meter's joules over those that the profile expects
-_MEMORY_S, _EVIDENCE_S, _TRUST_MEMORY_S = 1.0, 0.5, 30.0
+_MEMORY_S, _EVIDENCE_S = 1.0, 0.5
+_TRUST_MEMORY_S, _TRUST_EVIDENCE_S = 30.0, 3.0
 
 
 class UnseenWork:
@@ -27,6 +28,7 @@ class UnseenWork:
         self._spans: deque[tuple[float, float]] = deque(maxlen=10_000)
         self._joules = self._expected_joules = self._seen_s = 0.0
         self._excess_joules = 0.0  # beyond the usual, over long enough for bursts and lulls to even out
+        self._worked_s = 0.0
         self._suspected = False
         self._trusted = False  # the profile has lately agreed with the meter
         self._stopped = False  # what was suspected had stopped when the GPUs were last at rest
@@ -68,13 +70,15 @@ class UnseenWork:
         self._joules = self._joules * kept + joules
         self._expected_joules = self._expected_joules * kept + most_joules
         self._seen_s = self._seen_s * kept + end_s - start_s
+        self._worked_s += end_s - start_s
         self._excess_joules *= math.exp(-(end_s - start_s) / _TRUST_MEMORY_S)
         if not self._suspected or most_joules > even_joules:  # what is plainly another's says nothing of the profile
             self._excess_joules += joules - _USUAL * even_joules
         if self._seen_s < _EVIDENCE_S:
             return
         if self._joules < _USUAL * self._expected_joules:
-            self._trusted, self._suspected, self._stopped = self._excess_joules < 0, False, False
+            self._trusted = self._excess_joules < 0 and self._worked_s >= _TRUST_EVIDENCE_S
+            self._suspected = self._stopped = False
         elif self._trusted and self._joules > _JUMP * self._expected_joules:
             # Power that comes and goes with the requests is theirs, and then it is the profile that is wrong.
             self._trusted = self._suspected = not self._stopped

@@ -111,8 +111,6 @@ def test_another_process_is_still_noticed(unread, other_watts):
 @pytest.mark.parametrize("work_scale", [3, 4, 6])
 def test_a_profile_that_is_too_low_is_not_trusted_for_a_lull_between_bursts(work_scale, seed):
     card, draw = PacedCard(work_scale), random.Random(seed)
-    card.send(0, 400)
-    card.run(5)  # within its first second, a wrong profile can still look right
     for _ in range(150):
         card.send(*draw.choice([(0, 400)] * 15 + [(250, 0)]))
         card.run(draw.expovariate(1))

@@ -77,5 +77,5 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 # $(VENV)/.EXTRA records that the extra is installed.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
 	@echo "Installing SweetSpot with the '$*' extra into $(VENV). PyTorch makes this several GB."
-	$(BIN)/python -m pip install --editable ".[$*]"
+	$(BIN)/python -m pip install $(if $(CI),--no-compile) --editable ".[$*]"
 	@touch $@

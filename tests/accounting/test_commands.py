@@ -50,6 +50,7 @@ def test_the_life_of_a_key(run, ledger):
     assert "no key named 'bob'" in run("keys", "revoke", "bob", *at, status=2)
 
 
+@pytest.mark.slow
 def test_a_change_keeps_what_it_does_not_name(run, ledger):
     at, wanted = ("--ledger", ledger), ("budget_joules", "budget_period", "budget_unit", "max_in_flight")
     run("keys", "add", "alice", "--team", "search", "--model", "m", *at)
@@ -74,6 +75,7 @@ def commit_rows(ledger, *rows):
         commit(database, rows=list(rows))
 
 
+@pytest.mark.slow
 def test_several_commands_can_make_the_same_ledger_at_once(run, ledger):
     command = [sys.executable, "-m", "sweetspot", "keys", "add", "--ledger", ledger]
     processes = [subprocess.Popen([*command, name], stdout=subprocess.DEVNULL) for name in "abc"]

@@ -62,6 +62,7 @@ def test_a_burst_on_a_slow_exporter_stays_estimated(metered, engines, sqlite_led
     assert (rows(sqlite_ledger)[0]["method"], caplog.text.count("too slow")) == ("estimated", 1)
 
 
+@pytest.mark.slow
 def test_in_a_rolling_update_no_joule_is_charged_twice_and_no_second_is_hidden(metered, engines, sqlite_ledger):
     ledger = sqlite_ledger
     engine, began_s = engines(idle_watts=1e-3), time.monotonic()
@@ -90,6 +91,7 @@ def test_in_a_rolling_update_no_joule_is_charged_twice_and_no_second_is_hidden(m
     assert last_s - first_s < meter["metered_s"] + meter["unmetered_s"] < time.monotonic() - began_s
 
 
+@pytest.mark.slow
 def test_a_meter_whose_owner_is_cut_off_passes_on_but_charges_nobody_for_its_work(
     metered, engines, cluster, monkeypatch
 ):

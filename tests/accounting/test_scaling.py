@@ -90,6 +90,7 @@ def test_another_gateways_requests_count_for_the_load_the_packing_and_the_charge
     assert shared["energy_joules"] < alone["energy_joules"] / 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("behind", [1, 4])
 def test_a_load_balancer_is_warned_of_and_charged_by_its_engines_counts(site, counting, hold_open, caplog, behind):
     engine = counting(token_s=0.2)

@@ -45,6 +45,7 @@ def test_a_wave_too_large_for_the_kv_cache_runs_in_parts():
     assert estimate(wave, Deployment(replace(PROFILE, kv_capacity_tokens=4000))).mean_concurrency == pytest.approx(4)
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.tuples(st.floats(0, 3), st.integers(0, 4000), st.integers(0, 500)), min_size=1, max_size=30),
     st.integers(1, 8),

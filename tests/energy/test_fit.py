@@ -31,6 +31,7 @@ def test_the_grids_fit_within_two_percent(path, tmp_path):
     assert predict(512, 256, profile=tmp_path / "p.json").concurrency == 128
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", [H100_GRID, H200_GRID])
 def test_ranges_hold_about_nine_in_ten_cells_that_the_fit_never_saw(path):
     runs, inside = read_runs_csv(path), 0
@@ -43,6 +44,7 @@ def test_ranges_hold_about_nine_in_ten_cells_that_the_fit_never_saw(path):
     assert 0.85 <= inside / len(runs) <= 0.97
 
 
+@pytest.mark.slow
 def test_the_shipped_profiles_come_from_the_measurements():
     built = shipped.build(MEASUREMENTS)
     assert sorted(profile.name for profile in built) == profile_names()

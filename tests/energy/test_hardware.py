@@ -32,6 +32,7 @@ def measured():
     return calibration_runs(MEASUREMENTS)
 
 
+@pytest.mark.slow
 def test_the_shipped_calibration_comes_from_the_measurements(measured):
     fresh, stored = calibrate(measured), load_calibration()
     assert (fresh.relative_error, fresh.base_share) == pytest.approx((stored.relative_error, stored.base_share))

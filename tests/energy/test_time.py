@@ -26,6 +26,7 @@ with (RECORDINGS / "arms.csv").open() as file:
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_the_estimate_of_a_recording_is_near_the_counter(name):
     light_low_idle = name.startswith("low-idle") and "5rps" not in name
@@ -35,6 +36,7 @@ def test_the_estimate_of_a_recording_is_near_the_counter(name):
     assert result["total_joules"] == pytest.approx(counted_joules(name, result["span_s"]), rel=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in RUNS if "pace" in name and "0.2rps" not in name])
 def test_the_simulated_watts_of_a_recorded_period_are_near_the_counter(name, tmp_path):
     log, period_s = read_request_log(RECORDINGS / f"{name}.requests.csv"), 20

@@ -161,6 +161,7 @@ def test_real_seconds_are_charged_but_never_a_rest_nor_past_the_reservation(site
     assert rows(ledger)[-1]["excess_joules"] == 0
 
 
+@pytest.mark.slow
 def test_with_a_meter_the_rests_are_idle(tmp_path):
     ledger = str(tmp_path / "ledger.db")
     with (

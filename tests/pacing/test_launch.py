@@ -59,6 +59,7 @@ def test_the_gateway_takes_over_tls(tmp_path):
         site.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "message"),
     [

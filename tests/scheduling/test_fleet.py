@@ -49,6 +49,7 @@ def test_a_day_with_prices(tmp_path):
     assert ">load<" in (tmp_path / "day.svg").read_text()
 
 
+@pytest.mark.slow
 def test_the_verdict_is_fewer_gpus_for_a_light_load_and_more_for_a_heavy_one(tmp_path):
     line = ("simulate", rates_file(tmp_path, [4, 6]), "--lengths", LENGTHS, "--profile", H200, "--replicas", 6)
     assert run(*line).out.splitlines()[-1].startswith("The answer is just fewer GPUs: switch off 5 of the 6 replicas")
@@ -80,6 +81,7 @@ def test_a_measured_profile_counts_the_gpus_of_its_sweep(tmp_path):
     assert figures("simulate", *line, "--pace-ms", 0)["policies"][0]["gpu_hours"] == 4
 
 
+@pytest.mark.slow
 def test_a_jump_is_late_for_as_long_as_a_replica_takes_to_start_unless_there_are_spares(tmp_path):
     def forecast(*flags):
         line = ("--replicas", 2, "--pace-ms", 0, "--autoscale", *flags)
@@ -101,6 +103,7 @@ def test_the_forecast_sees_only_the_past_and_learns_a_daily_rush():
     assert usual[-1] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("per_s", [3, 45])
 def test_the_shortcut_is_near_a_replay_of_every_request(per_s):
     lengths, rates = read_request_log(LENGTHS), Rates(np.full(5, float(per_s)), 300)

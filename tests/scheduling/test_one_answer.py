@@ -30,6 +30,7 @@ def test_cutting_an_agents_cached_prompts_saves(tmp_path):
     assert what_if["difference_total_joules"] < -0.25 * what_if["baseline_total_joules"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step_tokens", [400, 1000, 2000])
 def test_the_modelled_cut_is_the_gateways(step_tokens):
     limit, chat, sent = 32_768, [Message("system", 300), Message("user", 100)], []

@@ -105,6 +105,7 @@ def test_a_small_stark_event_outranks_large_faint_changes():
     assert caught(scanned(times_s, clips.watched(times_s, [55], (160, 120), scene), 2), [55]) == [True]
 
 
+@pytest.mark.slow
 def test_a_scan_of_endless_change_holds_bounded_memory():
     changes, generator, held = ChangeSampler(), np.random.default_rng(0), []
     tracemalloc.start()

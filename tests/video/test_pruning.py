@@ -144,6 +144,7 @@ def test_repeated_frames_skip_the_vision_tower(family):
     assert session.report.tokens_after == session.report.tokens_before // groups(family, 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_each_row_of_a_batch_is_pruned_as_if_alone(family, side):
     model = models.build(family)[0]
@@ -173,6 +174,7 @@ def test_several_videos_and_an_image(family):
     assert cache.get_seq_length() == inputs.input_ids.shape[1] - report.tokens_before + report.tokens_after
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resend", [False, True])
 def test_a_follow_up_equals_asking_the_whole_chat_again(family, resend):
     model = models.build(family)[0]
@@ -187,6 +189,7 @@ def test_a_follow_up_equals_asking_the_whole_chat_again(family, resend):
     torch.testing.assert_close(logits_of(cached), logits_of(afresh), **CLOSE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bits", "tolerance"), [(None, 2e-4), (8, 0.15)])
 def test_a_follow_up_may_bring_another_video(family, bits, tolerance):
     model, videos = models.build(family)[0], [clips.busy(4), clips.busy(4, seed=1, width=120, height=120)]
@@ -223,6 +226,7 @@ def test_forward_continues_from_a_packed_cache_with_gradients_on(family):
     torch.testing.assert_close(*logits, atol=0.02, rtol=0.02)
 
 
+@pytest.mark.slow
 def test_beams_and_no_cache(family):
     model, inputs = one(family, clips.still())  # stock transformers 5.16 shuffles LLaVA 1.6's frames among the beams
     beams = {"max_new_tokens": 4, "num_beams": 3, "num_return_sequences": 2}
@@ -236,6 +240,7 @@ def test_beams_and_no_cache(family):
     torch.testing.assert_close(logits_of(cached), logits_of(uncached), **CLOSE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", list(salicache.PRESETS))
 @pytest.mark.parametrize("rows", [1, 2])
 def test_a_budget_holds_to_the_end_of_the_answer_and_its_least_works(family, preset, rows):
@@ -270,6 +275,7 @@ def test_a_token_budget_covers_follow_ups(family):
     assert cache.get_seq_length() == budget
 
 
+@pytest.mark.slow
 def test_more_bits_come_closer_to_the_unpacked_cache(family):
     model = models.build(family)[0]
     inputs = models.inputs(family, ["<video> why?", "User: <video> what is this?"], [clips.busy(), clips.still()])

@@ -51,6 +51,7 @@ def test_old_content_is_thinned_and_not_forgotten():
     assert starts[1] - starts[0] > 10 * (starts[-1] - starts[-2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moving", [False, True])
 def test_a_brief_event_keeps_a_moment_of_its_own_however_old(moving):
     def scene(time_s):

@@ -90,18 +90,18 @@ def shortcut(rates, lengths, hours):
 @main.command()
 @click.argument("results", type=_FILE, nargs=-1)
 def windows(results):
-    """Compare the simulated watts of one paced replica with a GPU's. RESULTS are those of `benchmarks.pacing_proof`."""
+    """Compare the simulated watts of one replica with a GPU's. RESULTS are those of `benchmarks.pacing_proof`."""
     show({path.name: measured_and_simulated(path) for path in results})
 
 
 def measured_and_simulated(path):
-    """Each plain, paced run of a file whose name begins with its profile's."""
-    profile, found = with_low_idle(load_profile(re.match(r".*-vllm", path.name)[0])), []
+    """Each plain run, stock or paced, of a file whose name begins with its profile's."""
+    profile, found = load_profile(re.match(r".*-vllm", path.name)[0]), []
     for name, run in json.loads(path.read_text())["runs"].items():
-        if not (paced := re.fullmatch(r"(\d+) ms (\S+)/s", name)):
+        if not (plain := re.fullmatch(r"(?:stock|(\d+) ms) (\S+)/s", name)):
             continue
-        pace_ms, per_s = map(float, paced.groups())
-        policy = policies.Policy("paced", Deployment(profile, pace_ms=pace_ms))
+        pace_ms, per_s = map(float, plain.groups("0"))
+        policy = policies.Policy(name, Deployment(with_low_idle(profile) if pace_ms else profile, pace_ms=pace_ms))
         start_s, inputs, outputs = np.tile(np.array(one_period(per_s), float).T, _PERIODS)
         start_s += PERIOD_S * np.arange(_PERIODS).repeat(len(start_s) // _PERIODS)
         log = RequestLog(inputs, outputs, np.zeros(len(inputs)), start_s)

@@ -117,7 +117,7 @@ def test_the_shortcut_is_near_a_replay_of_every_request(per_s):
 
 @pytest.mark.slow
 def test_a_paced_replicas_watts_are_near_an_h200s_from_a_quiet_window_to_a_peak():
-    runs = measured_and_simulated(MEASUREMENTS / f"pacing/{H200}.json")
+    runs = [each for each in measured_and_simulated(MEASUREMENTS / f"pacing/{H200}.json") if each["pace_ms"]]
     assert {2, 8, 13} <= {each["requests_per_s"] for each in runs}
     for each in runs:
         assert each["watts"]["replayed"] == pytest.approx(each["watts"]["measured"], rel=0.1), each

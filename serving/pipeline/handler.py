@@ -36,7 +36,6 @@ from sweetspot.pacing import FULL_SPEED
 from sweetspot.scheduling.placement import Placement
 
 _FAREWELL_S, _SLOW_READER_S = 5, 600
-_LONGEST_ANSWER_TOKENS = 32_768
 _ESTIMATE_MARGIN = 1.5  # by how much a prompt may exceed a count made without its tokenizer
 
 
@@ -213,8 +212,7 @@ class Handler:
         self._stream, changes = self._dialect.stream(request.body, plan.pricing, running_count=running_count)
         thinking = thinking_fields(request, model, plan, offer=may_bound(replica) and not self._budget_refused)
         offered = thinking and not thinking_fields(request, model, plan, offer=False)
-        longest = plan.output_cap or model.planner.context_tokens or _LONGEST_ANSWER_TOKENS
-        silent_tokens = 1 if request.body.get("stream") else longest
+        silent_tokens = model.silent_tokens(request.body, plan.output_cap)
         self._response = response = await replica.send(
             self._caller, request, self._payload(changes | thinking), plan.paces, silent_tokens
         )

@@ -100,7 +100,7 @@ def _with_terms(request: Request, model: Model, plan: RequestPlan, history: Stor
         reserved = max(reserved, model.planner.context_tokens or 0)
     if plan.pricing.choices:  # holding and pacing make requests share decode steps, and an embedding has none
         plan.deadline_s = _deadline_s(request, model)
-        paces, plan.is_read = _paces(request, model), bool(body.get("stream")) and not _is_structured(body)
+        paces, plan.is_read = paces_of(request, model), bool(body.get("stream")) and not _is_structured(body)
         plan.paces = paces if plan.is_read else paces.unread()
     holder = history.upstream if history else None
     plan.replicas = [holder] if holder and holder in model.replicas else model.with_adapter(body.get("model"))
@@ -132,7 +132,7 @@ def _deadline_s(request: Request, model: Model) -> float | None:
     return model.config.scheduling.flex_deadline_s if tier == "flex" else None
 
 
-def _paces(request: Request, model: Model) -> Paces:
+def paces_of(request: Request, model: Model) -> Paces:
     """The headers' paces, or else the key's, or else the model's."""
     key, config = request.key, model.config
     usual = Paces(

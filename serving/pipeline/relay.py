@@ -19,7 +19,7 @@ from serving.errors import ApiError, invalid
 from serving.ledger.records import Stored
 from serving.pipeline import Pipeline
 from serving.pipeline.isolation import isolated
-from serving.pipeline.planning import continued, permitted
+from serving.pipeline.planning import continued, paces_of, permitted
 from serving.upstreams.models import Model
 from serving.upstreams.replica import NotBegun, Replica
 from serving.upstreams.transport import returned_headers
@@ -147,6 +147,7 @@ async def _send(
     body, name = request.body, model.config.upstream_model
     works, administers = _may_use_the_gpu(request), _administers(request)
     lend_key = not administers or request.key is not None  # a key that has come this far is an admin's
+    paces = paces_of(request, model) if works and not administers else None
     for replica in sorted(replicas, key=lambda replica: not model.takes_requests(replica)):
         sent = body | {"model": name} if "model" in body and name not in (None, body["model"]) else body
         if body and works and not administers:
@@ -155,7 +156,7 @@ async def _send(
         if works and on_work:
             on_work(replica)
         try:
-            return await replica.send(caller, request, data, lend_key=lend_key)
+            return await replica.send(caller, request, data, paces, model.silent_tokens(body), lend_key=lend_key)
         except NotBegun:
             continue
         except aiohttp.ClientError:

@@ -23,6 +23,7 @@ from sweetspot import InputError, Profile
 
 _QUANTIZED = re.compile(r"(?<![a-z])((nv|mx)?fp[48]|int[48]|w[48]a\d+|[48]-?bit|awq|gptq|i?q\d_)", re.IGNORECASE)
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
+_LONGEST_ANSWER_TOKENS = 32_768
 
 
 class Model:
@@ -137,6 +138,10 @@ class Model:
         """Whether a replica gets requests. One that fails on them still does if there is no better one."""
         sound = (each.healthy and not each.breaker.problem for each in self.replicas.values())
         return self.known and replica.healthy and not (replica.breaker.problem and any(sound))
+
+    def silent_tokens(self, body: dict[str, Any], output_cap: int | None = None) -> int:
+        """How many tokens the engine may generate for this request before it sends any."""
+        return 1 if body.get("stream") else output_cap or self.planner.context_tokens or _LONGEST_ANSWER_TOKENS
 
     def unreachable(self, *, tried: bool) -> ApiError:
         message = f"No engine for the model {self.name!r} can be reached. Try again."

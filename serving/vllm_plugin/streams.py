@@ -7,10 +7,10 @@ the events that leave the server works with every parser, and also when one hold
 import re
 from collections.abc import Callable
 
-PARSED_ROUTES = ("/chat/completions", "/messages", "/responses")
+PARSED_ROUTES = ("/chat/completions", "/messages", "/responses", "/invocations")
 """On the other routes, every token is answer text."""
-# It occurs once in each event that has answer text.
-_ANSWER_TEXT = re.compile(rb'"content": ?"(?!")|"text_delta"|"response\.output_text\.delta"')
+# It occurs once in each event that has answer text. The last is for plain completions on `/invocations`.
+_ANSWER_TEXT = re.compile(rb'"content": ?"(?!")|"text_delta"|"response\.output_text\.delta"|"text_completion"')
 _UNREAD = re.compile(
     rb'"(reasoning|reasoning_content|thinking|arguments|partial_json)": ?"|(reasoning_text|arguments)\.delta"'
 )

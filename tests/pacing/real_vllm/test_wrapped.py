@@ -88,6 +88,17 @@ def test_thinking_runs_at_full_speed_and_the_answer_after_it_is_paced(gateway, p
     assert gap_ms(briefly[-4:]) == PACED
 
 
+def test_a_relayed_route_is_paced_like_the_others(gateway):
+    def texts(body, headers):
+        events = arrivals(gateway, "/invocations", body, KEY | headers)
+        return [each for each in events if each[1]["choices"] and each[1]["choices"][0]["delta"].get("content")]
+
+    assert gap_ms(arrivals(gateway, "/invocations", completion(8), KEY)[:8]) == PACED
+    assert texts(chat(THOUGHT, 65), {})[0][0] < 9
+    briefly = texts(chat("THINK" + WORDS + "ANSWER" + 2 * WORDS, 20), {"x-sweetspot-unread-pace-ms": "100"})
+    assert gap_ms(briefly[-4:]) == PACED
+
+
 def test_a_tool_call_after_text_gets_the_unread_pace(gateway):
     tools = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
     tokens = gateway.post("/tokenize", {"prompt": "ANSWER" + CALL}).json["count"]

@@ -31,8 +31,10 @@ _RUNS = {
         *(Traffic(1, thinking=True), Traffic(1, thinking=True, unread_pace_ms=10)),
     ],
 }
+_BASELINE_RUNS = (Traffic(1), Traffic(5, 50))
 _FLEET_RATES = (2, 8, 13)
 _SATURATING_CLIENTS, _SATURATED_PACE_MS = 384, 100
+_SATURATED_S = 18, 30  # the first prompts all come at once, and the lengths then repeat about every 15 s
 _WRONG_PROFILE = "llama-3.2-1b@h100-trtllm"
 # clients at once, and for how many seconds
 _TAUGHT, _LATER = [(1, 7), (24, 5), (0, 3), (4, 7), (64, 3), (2, 6)], [(12, 6), (3, 4), (40, 4)]
@@ -46,16 +48,19 @@ _TAUGHT, _LATER = [(1, 7), (24, 5), (0, 3), (4, 7), (64, 3), (2, 6)], [(12, 6), 
 @click.option("--eagle-args", default=f"{_ENGINE_ARGS} --max-num-seqs 96 --kv-cache-memory-bytes 10G")
 @click.option("--engine", "engines", type=click.Choice(list(_RUNS)), multiple=True, help="[default: both]")
 @click.option("--learning", is_flag=True, help="Also put a gateway with a wrong profile in front of stock vLLM.")
+@click.option(
+    "--baseline", type=click.Path(exists=True, path_type=Path), help="Another version's checkout, to compare."
+)
 @click.option("--meter", help="[default: the GPU, by NVML]")
 @click.option("--shrink", default=1, help="Divide the lengths and the times by this, for a rehearsal on a CPU.")
-def main(output, engines, learning, **options):
+def main(output, engines, learning, baseline, **options):
     """Measure vLLM under `sweetspot serve`, and then the same command lines alone.
 
     MODEL is a config.json, which gets random weights. The engines share the GPU, and are measured one at a time.
     """
     with open_meter(options["meter"] or "nvml") as meter, Recorder(meter) as recorder:
         proof = Proof(recorder, output, engines or list(_RUNS), **options)
-        asyncio.run(proof.wrapped())
+        asyncio.run(proof.wrapped(baseline))
         asyncio.run(proof.stock(learning))
 
 
@@ -65,9 +70,9 @@ class Proof:
         self.meter, self.shrink = meter, shrink
         self.engine_args = {kind: {"plain": plain_args, "eagle": eagle_args}[kind] for kind in engines}
         self.results = {"date": datetime.now(UTC).date().isoformat(), "model": model.stem}
-        self.results |= {"engine_args": self.engine_args, **recorder.meter.describe(), "runs": {}}
+        self.results |= {"engine_args": self.engine_args, **recorder.meter.describe()}
 
-    async def wrapped(self):
+    async def wrapped(self, checkout):
         """Low idle needs every process on the GPU to have it, so no stock engine may be running."""
         with ExitStack() as stack:
             gateways = {}
@@ -77,12 +82,15 @@ class Proof:
                 gateways[kind] = stack.enter_context(
                     serving(self.output.with_suffix(f".{kind}"), *options, "--", *words)
                 )
-            await asyncio.gather(*(asyncio.to_thread(gateway.wait) for gateway in gateways.values()))
+            ready = (asyncio.to_thread(gateway.wait) for gateway in gateways.values())
+            baseline, *_ = await asyncio.gather(self._baseline(checkout, stack), *ready)
             loads = {kind: await self._warm(gateway.url) for kind, gateway in gateways.items()}
             for kind, load in loads.items():
                 for traffic in _RUNS[kind] + [Traffic(rate) for rate in _FLEET_RATES if kind == "plain"]:
                     name = traffic.name(f"{traffic.pace_ms or _PACE_MS} ms", kind)
                     self._keep(name, await load.periodic(traffic, _PACE_MS))
+                    if baseline and kind == "plain" and traffic in _BASELINE_RUNS:
+                        self._keep(name, await baseline.periodic(traffic, _PACE_MS), "baseline")
                 if kind == "plain":
                     self._keep("paced saturated", await self._saturated(load, _SATURATED_PACE_MS))
                 self._keep(f"{kind} ledger", self._ledger(gateways[kind]))
@@ -104,9 +112,21 @@ class Proof:
                 if kind == "plain" and learning:
                     await self._learning(load.url)
 
+    async def _baseline(self, checkout, stack):
+        """The plain engine with another version's pacer, and no gateway."""
+        if not checkout:
+            return None
+        words, request = self._line("baseline", stack)
+        for package in ("sweetspot", "serving"):
+            (request.modules / package).symlink_to(checkout.resolve() / package)
+        environment = {"SWEETSPOT_PACE_MS": str(_PACE_MS), "CUDA_DISABLE_PERF_BOOST": "1"}
+        engine = start("vllm", words, request, environment=environment, log=sys.stderr.buffer, timeout_s=1800)
+        return await self._warm((await asyncio.to_thread(stack.enter_context, engine)).url)
+
     def _line(self, kind, stack):
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        return command_line(kind, self.model, self.tokenizer, self.engine_args[kind], scratch)
+        engine_args = self.engine_args["plain" if kind == "baseline" else kind]
+        return command_line(kind, self.model, self.tokenizer, engine_args, scratch)
 
     async def _warm(self, url):
         load = Load(url, self.recorder, self.shrink)
@@ -115,7 +135,7 @@ class Proof:
         return load
 
     async def _saturated(self, load, pace_ms):
-        return await load.clients(_SATURATING_CLIENTS // self.shrink, pace_ms, counted=True)
+        return await load.clients(_SATURATING_CLIENTS // self.shrink, pace_ms, *_SATURATED_S, counted=True)
 
     def _ledger(self, gateway):
         """Stop a gateway, and compare what it booked with the GPU's counter."""
@@ -148,10 +168,12 @@ class Proof:
     def _joules(self, start_s, end_s):
         return float(np.diff(np.interp([start_s, end_s], *np.array(self.recorder.ticks[:]).T))[0])
 
-    def _keep(self, name, result):
-        self.results["runs"][name] = result
+    def _keep(self, name, result, part="runs"):
+        self.results.setdefault(part, {})[name] = result
         write_text(self.output, json.dumps(self.results) + "\n")
-        click.echo(f"{name}: { ({key: value for key, value in result.items() if not isinstance(value, list)}) }")
+        click.echo(
+            f"{part}, {name}: { ({key: value for key, value in result.items() if not isinstance(value, list)}) }"
+        )
 
 
 if __name__ == "__main__":

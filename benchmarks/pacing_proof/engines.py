@@ -1,4 +1,4 @@
-"""The two vLLM command lines that are measured, both as they are and wrapped."""
+"""The vLLM command lines that are measured."""
 
 import json
 import shlex
@@ -9,11 +9,16 @@ from sweetspot.engines.request import Launch
 
 _EAGLE = {"method": "eagle3", "num_speculative_tokens": 3}
 _ACCEPTANCE = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 2.5}
+_PACER = ["--scheduler-cls", "serving.vllm_plugin.Scheduler", "--middleware", "serving.vllm_plugin.PaceHeader"]
 
 
 def command_line(kind, config_path, tokenizer, engine_args, scratch):
-    """For `plain`, whose chats begin by thinking, or for `eagle`. Gives the words, and the `Launch` with their port."""
-    if kind == "eagle":
+    """The words, and the `Launch` with their port. The chats of `plain` begin by thinking, `eagle` speculates, and
+    `baseline` names the pacer in the way that every version understands.
+    """
+    if kind == "baseline":
+        own = _PACER
+    elif kind == "eagle":
         draft = json.loads(config_path.read_text()) | {"num_hidden_layers": 1, "draft_vocab_size": 32000}
         (scratch / "draft").mkdir()
         (scratch / "draft/config.json").write_text(json.dumps(draft))

@@ -89,7 +89,7 @@ class Load:
         result = await self._measure(arrivals, settling_s, PERIOD_S, pace_ms)
         return result | {"unread_pace_ms": traffic.unread_pace_ms or 0}
 
-    async def clients(self, count, pace_ms=None, settling_s=8, window_s=20, counted=False):
+    async def clients(self, count, pace_ms, settling_s, window_s, counted=False):
         """Each sends its next request as soon as it has an answer. If `counted`, vLLM's metrics give the tokens."""
         lengths = itertools.cycle(one_period(15))
 

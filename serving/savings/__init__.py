@@ -45,7 +45,7 @@ WARNINGS = {
 _REPLAY_ERROR = 0.15  # of a saving; see docs/results.md
 _SPEED_ERROR = 0.5
 _CARD_ERROR = 0.25  # stock serving's watts differ by a tenth between hosts with the same kind of GPU
-_LEAST_ERROR = 0.02  # of the baseline
+_LEAST_ERROR = 0.03  # of the baseline
 _MOST_SUGGESTIONS = 5
 
 

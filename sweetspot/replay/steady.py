@@ -83,10 +83,11 @@ class SteadyReplica:
         result = replay(log, self.deployment)
         self.warnings += [code for code in result.warnings() if code != "overloaded"] if share < 0.6 else []
         times_s = np.array([result.first_token_s, result.token_s, result.latency_s])
+        on_s = max(span_s, result.priced.busy_s)  # the last answers end after the arrivals
         return {
-            "watts": result.priced.energy_joules / span_s,
-            "busy": min(1.0, result.priced.busy_s / span_s),  # the last answers end after the span
-            "lively": result.priced.lively_idle_s / span_s,
+            "watts": result.priced.energy_joules / on_s,
+            "busy": result.priced.busy_s / on_s,
+            "lively": result.priced.lively_idle_s / on_s,
             "in_flight": result.latency_s.sum() / span_s,
             "token_s": np.median(result.token_s),
             "waited_s": np.percentile(waited_s(result), 95),

@@ -241,7 +241,7 @@ def test_the_replicas_that_scaling_removed_count_as_saved(tmp_path, sidecars):
 def test_the_range_holds_the_saving_on_another_card_than_the_profiles(tmp_path):
     path = Path(__file__).parents[2] / "measurements/pacing/llama-3.1-8b@h200-vllm.json"
     runs = list(pairs.measured(path, tmp_path))
-    assert len(runs) == 2
+    assert len(runs) == 10
     for name, true_joules, said in runs:
         assert said["saved_low_joules"] <= true_joules <= said["saved_high_joules"], name
 

@@ -3,13 +3,14 @@
 import re
 import unicodedata
 from dataclasses import dataclass
+from functools import cached_property
 
 from sweetspot.quantities import UNITS, Kind
 
 _BRACKETED = re.compile(r"(.*?)[(\[]([^()\[\]]*)[)\]]\s*")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Column:
     """A column to look for. A `count` is whole, an `instant` is seconds or a date, and values are in J, W and s."""
 
@@ -32,7 +33,7 @@ class Column:
         if self.heading:
             if heading.strip().lower() != unicodedata.normalize("NFKC", self.heading).lower():
                 return None
-        elif stem not in {self._split(name)[0] for name in (self.name, *self.aliases)}:
+        elif stem not in self._stems:
             return None
         return bracketed[2].strip() if bracketed else unit
 
@@ -40,6 +41,10 @@ class Column:
         """What to multiply by for this unit. Where milli and mega differ only in case, the case must be right."""
         units = UNITS[self.kind]
         return units.get(unit, units.get(unit.lower()))
+
+    @cached_property
+    def _stems(self) -> set[str]:
+        return {self._split(name)[0] for name in (self.name, *self.aliases)}
 
     def _split(self, text: str) -> tuple[str, str]:
         words = re.findall(r"[^\W_]+", text)

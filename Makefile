@@ -14,9 +14,10 @@ demo: $(VENV)/.base
 demo-models: $(VENV)/.demo
 	$(BIN)/python examples/small_models.py
 
-# One thread a process, or the two would fight over PyTorch's cores.
+# One thread a process, or they would fight over PyTorch's cores. Reordering would leave the slowest files, which have
+# the fewest tests, until last.
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --durations=10
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder --durations=10
 
 test-quick: $(VENV)/.dev
 	$(BIN)/python -m pytest -m "not slow"
@@ -47,7 +48,7 @@ lint: $(VENV)/.dev
 profiles: $(VENV)/.dev
 	$(BIN)/python -m calibration.shipped measurements
 
-environments: $(VENV)/vllm/.installed $(VENV)/newest/.installed
+environments: $(VENV)/.dev $(VENV)/newest/.installed
 
 $(VENV)/vllm/.installed: $(VENV)/.dev .ci/install-beside
 	.ci/install-beside $(VENV) $(VENV)/vllm vllm
@@ -60,9 +61,8 @@ $(VENV)/lmms/.installed: $(VENV)/.dev .ci/install-beside
 $(VENV)/newest/bin/python: | $(BIN)/python
 	micromamba create --quiet --yes --prefix $(abspath $(VENV))/newest --channel conda-forge python=$(NEWEST_PYTHON) pip
 
-$(VENV)/newest/.installed: $(VENV)/.dev pyproject.toml $(shell find sweetspot serving salicache -type f ! -name '*.pyc') \
-		| $(VENV)/newest/bin/python
-	rm -rf $(VENV)/dist && $(BIN)/python -m build --wheel --outdir $(VENV)/dist >/dev/null
+$(VENV)/newest/.installed: pyproject.toml $(shell find sweetspot serving salicache -type f ! -name '*.pyc') | $(VENV)/newest/bin/python
+	rm -rf $(VENV)/dist && $(VENV)/newest/bin/python -m pip wheel --quiet --no-deps --wheel-dir $(VENV)/dist .
 	$(VENV)/newest/bin/python -m pip install --quiet --no-compile --upgrade --upgrade-strategy eager "$$(ls $(VENV)/dist/*.whl)[dev]"
 	$(VENV)/newest/bin/python -m pip install --quiet --no-deps --force-reinstall $(VENV)/dist/*.whl
 	@touch $@

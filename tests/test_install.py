@@ -18,8 +18,17 @@ from tests.energy.stand_ins import Engine, serving
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture(scope="module")
+def venv(tmp_path_factory):
+    """The second source finds the dependencies there."""
+    subprocess.run(
+        [sys.executable, "-m", "venv", "--without-pip", folder := tmp_path_factory.mktemp("env")], check=True
+    )
+    return folder
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_predict_fit_and_serve_work_when_installed(source, tmp_path):
+def test_predict_fit_and_serve_work_when_installed(source, venv, tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
     def run(*line, status=0):
@@ -34,16 +43,17 @@ def test_predict_fit_and_serve_work_when_installed(source, tmp_path):
         target = f"git+{ROOT.as_uri()}"
     else:
         pytest.skip("not a git checkout")
-    run(sys.executable, "-m", "venv", "--without-pip", "env")
-    run(sys.executable, "-m", "pip", "--python", "env/bin/python", "install", "--no-compile", target)
-    sweetspot = tmp_path / "env/bin/sweetspot"
+    pip, sweetspot = (sys.executable, "-m", "pip", "--python", venv / "bin/python"), venv / "bin/sweetspot"
+    run(*pip, "uninstall", "--yes", "sweetspot-llm")
+    assert not sweetspot.exists()
+    run(*pip, "install", "--no-compile", target)
 
-    assert not list(tmp_path.glob("env/lib/*/site-packages/torch"))
+    assert not list(venv.glob("lib/*/site-packages/torch"))
     assert run(sweetspot, "predict", "--in", "512", "--out", "256").startswith("20.1 J")
     shutil.copy(H100_GRID, tmp_path / "runs.csv")
     assert json.loads(run(sweetspot, "fit", "runs.csv", "-o", "p.json", "--json"))["cv_mape_percent"] < 2
     assert '".[embedded]"' in run(sweetspot, "serve", "--port", "0", status=2)
-    assert 'pip install ".[' in run(tmp_path / "env/bin/salicache", "prune", "runs.csv", status=2)
+    assert 'pip install ".[' in run(venv / "bin/salicache", "prune", "runs.csv", status=2)
 
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -84,6 +84,7 @@ def test_a_row_is_amended_only_once(ledger, database):
     assert totals(ledger)["energy_joules"] == rows(ledger)[0]["energy_joules"] == 12
 
 
+@pytest.mark.slow
 def test_concurrent_writers_share_budgets_without_overspending_or_deadlock(ledger, database):
     for name in ("alice", "bob"):
         add_key(ledger, name, joules=500)

@@ -119,6 +119,7 @@ def test_a_meter_whose_owner_is_cut_off_passes_on_but_charges_nobody_for_its_wor
     assert served_s < meter["metered_s"] + meter["unmetered_s"] < time.monotonic() - began_s
 
 
+@pytest.mark.slow
 def test_a_reload_keeps_the_correction_and_opens_and_closes_meters(site, engines, sqlite_ledger):
     first, second = engines(idle_watts=1e-3), engines(idle_watts=1e-3)
     before, wrong = first.counter() + second.counter(), {"metered": True, "profile": "llama-3.2-1b@h100-trtllm"}

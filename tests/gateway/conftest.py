@@ -1,3 +1,4 @@
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -10,9 +11,12 @@ from serving.ledger.opening import opened
 from serving.ledger.schema import requests
 from tests.gateway.harness import TOKENIZER, Site
 
+_loaded_once = cache(load_tokenizer)  # loading takes longer than most tests
+
 
 @pytest.fixture
-def site():
+def site(monkeypatch):
+    monkeypatch.setattr("serving.gateway.load_tokenizer", _loaded_once)
     site = Site()
     yield site
     site.close()

@@ -168,6 +168,7 @@ def test_an_odd_chat_is_made_to_fit_or_refused_clearly(counter, route, strategy,
     assert counter.chat(*dialect.prompts(body | plan.changes)).tokens <= plan.input_tokens + plan.spare_tokens
 
 
+@pytest.mark.slow
 def test_ninety_masked_exchanges_keep_the_prefix_cache_alive(tokenizer):
     assert prefix_reuse(tokenizer, agent_requests, max_input_tokens=16_384, strategy="mask")["prefix_share"] >= 0.85
 

@@ -112,6 +112,7 @@ def test_an_endless_event_is_ended(site, engine, piece):
 LARGE = {"choices": [{"text": "a" * 2**24}], "usage": usage(1, 1)}
 
 
+@pytest.mark.slow
 def test_an_unread_answer_stays_within_the_limits_and_gives_way(keyed, new_key, engine):
     other = new_key("other")
     gateway, key = keyed(settings={"max_buffered_bytes": 24 * 2**20})
@@ -136,6 +137,7 @@ def test_a_client_that_stops_reading_loses_its_place(site, engine, stream):
     unread.close()
 
 
+@pytest.mark.slow
 def test_running_out_of_descriptors_puts_no_replica_out(engine, connect, tmp_path):
     engine.handler = answering({"usage": usage(1, 1)}, headers={"connection": "close"})
     with gateway_process(tmp_path / "log", "--upstream", engine.url) as gateway:

@@ -26,6 +26,7 @@ def failures(gateway, clients, requests=150, **fields):
 
 
 @pytest.mark.parametrize(("status", "clients"), [(500, 1), (502, 8), (500, 16), (401, 4)])
+@pytest.mark.slow
 def test_a_replica_that_fails_at_once_is_left_out_until_it_works(site, engines, caplog, status, clients):
     gateway = site.gateway(*engines)
     for engine in engines:

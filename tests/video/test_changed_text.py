@@ -72,6 +72,7 @@ def test_a_budget_alone_goes_to_the_frames_that_changed_unless_it_holds_them_all
     assert salicache.plan_video(frames, MODEL, **budget).encoded_frames == encoded
 
 
+@pytest.mark.slow
 def test_a_scan_finds_changed_digits_and_not_the_clock(tmp_path):
     frames = [screen(f"Errors: {35 if at < 27 else 53}", clock=f"12:00:{at:02}") for at in range(40)]
     path = clips.write(tmp_path / "a.mp4", frames, rate=1, options={"preset": "ultrafast"})

@@ -49,6 +49,7 @@ def three_frames(recording):
     return salicache.read_video(recording, 3, sample="change")
 
 
+@pytest.mark.slow
 def test_sixteen_frames_catch_each_event_and_cover_the_span(recording, three_frames):
     shares = []
     video = salicache.read_video(recording, 16, sample="change", progress=shares.append)
@@ -58,6 +59,7 @@ def test_sixteen_frames_catch_each_event_and_cover_the_span(recording, three_fra
     assert caught(three_frames.timestamps_s) == [True] * 3
 
 
+@pytest.mark.slow
 def test_qwen_is_told_an_events_own_time_and_not_that_of_a_pair(recording, three_frames):
     model, processor = models.build("qwen3_vl")
     prompt = processor.decode(salicache.prepare_inputs(model, processor, three_frames, "what")["input_ids"][0])
@@ -67,23 +69,27 @@ def test_qwen_is_told_an_events_own_time_and_not_that_of_a_pair(recording, three
     assert figures["timestamps_s"] == np.repeat(three_frames.timestamps_s, 2).tolist()
 
 
+@pytest.mark.slow
 def test_even_samples_miss_the_events_and_say_so(recording):
     with pytest.warns(UserWarning, match=r"37\.5 s apart"):
         assert not any(caught(salicache.read_video(recording, 16).timestamps_s))
 
 
 @pytest.mark.parametrize("bad", [{"start_s": "1"}, {"fps": None}, {"max_side": "big"}, {"device": "gpu9"}])
+@pytest.mark.slow
 def test_an_argument_of_the_wrong_kind_gets_a_clear_error(recording, bad):
     with pytest.raises(salicache.InputError, match="; give"):
         salicache.read_video(recording, 2, **bad)
 
 
+@pytest.mark.slow
 def test_noise_light_and_a_clock_draw_no_samples():
     times_s = np.arange(0, 640, 0.5)
     assert scanned(times_s, clips.watched(times_s), 8) == pytest.approx(np.arange(40, 640, 80))
 
 
 @pytest.mark.parametrize("left", [125, 5], ids=["beside", "within"])
+@pytest.mark.slow
 def test_a_rare_event_outranks_a_busy_doorway(left):
     def scene(time_s):
         frame = clips.texture(3) // 2
@@ -95,6 +101,7 @@ def test_a_rare_event_outranks_a_busy_doorway(left):
     assert caught(scanned(times_s, frames, 5), events_s) == [True, True]
 
 
+@pytest.mark.slow
 def test_a_small_stark_event_outranks_large_faint_changes():
     def scene(time_s):
         frame, (shadow, phase_s) = clips.texture(3) // 2, divmod(int(time_s), 30)
@@ -147,11 +154,13 @@ def test_the_plan_passes_over_only_light_that_changes_throughout(light, encoded)
     assert salicache.plan_video(frames, MODEL).encoded_frames == encoded
 
 
+@pytest.mark.slow
 def test_an_event_that_is_on_screen_at_the_start_is_caught(recording):
     video = salicache.read_video(recording, 4, sample="change", start_s=EVENTS_S[1] + 0.5, end_s=400)
     assert caught(video.timestamps_s) == [False, True, False]
 
 
+@pytest.mark.slow
 def test_a_plan_for_qwen_gives_each_scanned_frame_a_pair_of_its_own(recording):
     video = salicache.read_video(recording, 4, sample="change", start_s=320, end_s=340)
     assert len(salicache.plan_video(video, "qwen3-vl-8b").quotas) == 4
@@ -164,6 +173,7 @@ def test_the_plan_sees_an_object_that_passes_the_clock():
 
 
 @pytest.mark.parametrize("sample", ["even", "change"])
+@pytest.mark.slow
 def test_a_range_keeps_the_players_clock_and_the_limits_apply_to_it(recording, sample):
     limits = Limits(max_duration_s=20, max_frames=80)
     video = salicache.read_video(recording, 10, sample=sample, start_s=320, end_s=340, limits=limits)

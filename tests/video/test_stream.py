@@ -43,6 +43,7 @@ def test_a_stream_with_room_for_everything_answers_as_the_stock_model(family):
     assert stream.ask("why?", max_new_tokens=8) == processor.decode(stock, skip_special_tokens=True).strip()
 
 
+@pytest.mark.slow
 def test_old_content_is_thinned_and_not_forgotten():
     stream = salicache.Stream(*models.build("llava_onevision"), token_budget=192 + 1 + 8 * 10, moments=8)
     feed(stream, 0, 200)
@@ -73,6 +74,7 @@ def test_noise_and_a_clock_make_no_moments():
     assert [time_s for time_s in new if time_s > 10] == [60, 62]  # it takes a few ticks to tell a clock
 
 
+@pytest.mark.slow
 def test_tokens_that_merge_again_and_again_do_not_grow():
     stream = salicache.Stream(*models.build("llava_onevision"), token_budget=1000)
     noise = torch.randn(600, 64, 128, generator=torch.Generator().manual_seed(0))

@@ -1,6 +1,5 @@
 """Timing what a real server streams. The paces are far above a step's time, so checks hold on a busy machine too."""
 
-import itertools
 import json
 import statistics
 import sys
@@ -21,7 +20,10 @@ def arrivals(caller, path, body, headers=None):
 
 
 def gap_ms(events):
-    return 1000 * statistics.median(b - a for (a, _), (b, _) in itertools.pairwise(events))
+    """The time an event among the last ten, as a Theil-Sen slope. A late event bends two gaps, but not the schedule."""
+    times_s = [at_s for at_s, _ in events[-10:]]
+    assert len(times_s) == 10
+    return 1000 * statistics.median((times_s[b] - times_s[a]) / (b - a) for b in range(10) for a in range(b))
 
 
 def completion(tokens, prompt=WORDS, **more):

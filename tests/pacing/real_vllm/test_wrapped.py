@@ -20,7 +20,7 @@ SLOTS = 10
 KEY = {"authorization": "Bearer second"}
 PACED = pytest.approx(PACE_MS, rel=0.15)
 THOUGHT = "THINK" + 10 * WORDS + "ANSWER" + WORDS  # 62 tokens of thinking, which a pace would draw out to 19 s
-CALL = 3 * WORDS + 'CALL{"name": "f", "arguments": {"a": "' + 10 * WORDS + '"}}DONE'
+CALL = 4 * WORDS + 'CALL{"name": "f", "arguments": {"a": "' + 10 * WORDS + '"}}DONE'
 
 
 @pytest.fixture(scope="module")
@@ -84,8 +84,8 @@ def test_thinking_runs_at_full_speed_and_the_answer_after_it_is_paced(gateway, p
     row = rows(gateway.ledger)[-1]
     assert (row["pace_ms"], row["unread_pace_ms"], row["unread_tokens"]) == (PACE_MS, 0, pytest.approx(62, abs=3))
     # At full speed, a busy machine's engine could end the answer before it has heard that the thinking is over.
-    briefly = texts("THINK" + WORDS + "ANSWER" + 2 * WORDS, 20, {"x-sweetspot-unread-pace-ms": "100"})
-    assert gap_ms(briefly[-4:]) == PACED
+    briefly = texts("THINK" + WORDS + "ANSWER" + 3 * WORDS, 26, {"x-sweetspot-unread-pace-ms": "100"})
+    assert gap_ms(briefly) == PACED
 
 
 def test_a_relayed_route_is_paced_like_the_others(gateway):
@@ -93,10 +93,10 @@ def test_a_relayed_route_is_paced_like_the_others(gateway):
         events = arrivals(gateway, "/invocations", body, KEY | headers)
         return [each for each in events if each[1]["choices"] and each[1]["choices"][0]["delta"].get("content")]
 
-    assert gap_ms(arrivals(gateway, "/invocations", completion(8), KEY)[:8]) == PACED
+    assert gap_ms(arrivals(gateway, "/invocations", completion(12), KEY)[:-1]) == PACED
     assert texts(chat(THOUGHT, 65), {})[0][0] < 9
-    briefly = texts(chat("THINK" + WORDS + "ANSWER" + 2 * WORDS, 20), {"x-sweetspot-unread-pace-ms": "100"})
-    assert gap_ms(briefly[-4:]) == PACED
+    briefly = texts(chat("THINK" + WORDS + "ANSWER" + 3 * WORDS, 26), {"x-sweetspot-unread-pace-ms": "100"})
+    assert gap_ms(briefly) == PACED
 
 
 def test_a_tool_call_after_text_gets_the_unread_pace(gateway):
@@ -105,9 +105,9 @@ def test_a_tool_call_after_text_gets_the_unread_pace(gateway):
     body, headers = chat("ANSWER" + CALL, tokens, tools=tools), KEY | {"x-sweetspot-unread-pace-ms": "30"}
     events = arrivals(gateway, "/v1/chat/completions", body, headers)
     deltas = [(at_s, event["choices"][0]["delta"]) for at_s, event in events if event["choices"]]
-    assert gap_ms([each for each in deltas if each[1].get("content")][-4:]) == PACED
+    assert gap_ms([each for each in deltas if each[1].get("content")]) == PACED
     assert any(delta.get("tool_calls") for _, delta in deltas)
-    assert events[-1][0] < 15
+    assert events[-1][0] < 17
 
 
 def test_an_answer_that_is_not_streamed_is_paced_only_if_it_asks(gateway):
@@ -166,7 +166,7 @@ def test_launch_serves_each_rank_as_a_replica_and_ends_with_its_engine(model, tm
     options = ("--launch", "vllm", "--model", model, "--config", tmp_path / "c.json", "--ledger", tmp_path / "l.db")
     arguments = " ".join([*FLAGS, "--data-parallel-size 2 --api-server-count 1"])
     with gateway_process(tmp_path / "log", *options, "--engine-args", arguments, timeout_s=500) as gateway:
-        assert gap_ms(arrivals(gateway, "/v1/completions", completion(6, model="ours"))[:6]) == PACED
+        assert gap_ms(arrivals(gateway, "/v1/completions", completion(12, model="ours"))[:-1]) == PACED
         with ThreadPoolExecutor(4) as pool:
             body, misleading = completion(200, model="ours"), {"x-data-parallel-rank": "0"}
             list(pool.map(lambda n: gateway.post("/v1/completions", body | {"prompt": f"{n}"}, misleading), range(4)))

@@ -9,6 +9,7 @@ from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
+import transformers as tf
 from vllm import SamplingParams
 from vllm.engine.arg_utils import EngineArgs
 from vllm.sampling_params import RequestOutputKind
@@ -17,7 +18,7 @@ from vllm.v1.engine.core import EngineCore, EngineCoreProc, EngineShutdownState
 from vllm.v1.request import Request
 
 from serving.vllm_plugin import pacer
-from tests.pacing.real_vllm.stub import Stub
+from tests.pacing.real_vllm.stub import Stub, write_model
 
 SLOTS = 20
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
@@ -45,19 +46,25 @@ class Sent:
 
 
 @functools.cache
-def _config(model, speculating):
+def _config(model, drafter):
     options = {"max_num_seqs": SLOTS, "max_num_batched_tokens": 2048, "enable_prefix_caching": False}
-    options |= {"speculative_config": dict(NGRAM) if speculating else None, "distributed_executor_backend": Stub}
+    options |= {"speculative_config": dict(NGRAM) if drafter == "ngram" else None, "distributed_executor_backend": Stub}
+    if drafter in ("eagle3", "mtp"):
+        options["speculative_config"] = {"method": drafter, "num_speculative_tokens": 3}
+    if drafter == "eagle3":
+        options["speculative_config"]["model"] = str(write_model(model.with_name("draft"), draft_vocab_size=100))
+    if drafter == "mtp":  # MiMo is Qwen2 with a layer that drafts
+        model = write_model(model.with_name("mimo"), tf.Qwen2Config, "MiMo", num_nextn_predict_layers=1)
     return EngineArgs(str(model), dtype="float32", enforce_eager=True, **options).create_engine_config()
 
 
 class Engine(EngineCoreProc):
     """It has no sockets, and is its own input and output queue."""
 
-    def __init__(self, model, *, paced=True, asynchronous=True, speculating=False, **limits):
+    def __init__(self, model, *, paced=True, asynchronous=True, drafter=None, **limits):
         self.now_s = self._gpu_free_s = self.longest_delivery_s = 0.0
         self.steps = self.turns = 0
-        engine, config = self, copy.deepcopy(_config(model, speculating))
+        engine, config = self, copy.deepcopy(_config(model, drafter))
         vars(config.scheduler_config).update(limits)
 
         class Timed(Stub):

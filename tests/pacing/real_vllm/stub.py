@@ -21,14 +21,14 @@ FLAGS = ("--distributed-executor-backend", f"{__name__}.Stub", "--enforce-eager"
 _FIRST_ADDED = 49152
 
 
-def write_model(folder, config=tf.LlamaConfig, **fields):
+def write_model(folder, config=tf.LlamaConfig, family=None, **fields):
     """A config and a tokenizer. A chat's prompt is the text of its last message."""
     tokenizer = tf.AutoTokenizer.from_pretrained(TOKENIZER)
     tokenizer.add_tokens([word for pair in SPELLED.items() for word in pair])
     tokenizer.chat_template = "{% set c = messages[-1].content %}{{ c if c is string else c[0].text }}"
     tokenizer.save_pretrained(folder)
     sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
-    architectures = [config.__name__.replace("Config", "ForCausalLM")]
+    architectures = [(family or config.__name__.removesuffix("Config")) + "ForCausalLM"]
     config(
         vocab_size=len(tokenizer), max_position_embeddings=16384, architectures=architectures, **sizes, **fields
     ).save_pretrained(folder)

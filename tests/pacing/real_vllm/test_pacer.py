@@ -87,19 +87,19 @@ def test_one_request_passes_between_read_and_unread_at_once_and_takes_no_lead_al
 
 
 @pytest.mark.parametrize("pace", [None, 0])
-@pytest.mark.parametrize("speculating", [False, True])
-def test_unpaced_traffic_is_served_exactly_as_by_stock(engine, pace, speculating):
-    stock, ours = (
-        engine(paced=paced, speculating=speculating).serve(*traffic(1, 20, 60, pace)) for paced in (False, True)
-    )
+@pytest.mark.parametrize("drafter", [None, "ngram"])
+def test_unpaced_traffic_is_served_exactly_as_by_stock(engine, pace, drafter):
+    stock, ours = (engine(paced=paced, drafter=drafter).serve(*traffic(1, 20, 60, pace)) for paced in (False, True))
     assert [each.times_s for each in ours] == [each.times_s for each in stock]
 
 
 @pytest.mark.parametrize("per_second", [0.5, 3])
-def test_with_speculation_the_mean_time_a_token_is_the_pace_and_the_text_is_that_of_stock(engine, per_second):
-    paced = engine(speculating=True)
+@pytest.mark.parametrize("drafter", ["ngram", "eagle3", "mtp"])
+def test_with_speculation_the_mean_time_a_token_is_the_pace_and_the_text_is_that_of_stock(engine, drafter, per_second):
+    paced = engine(drafter=drafter)
+    assert paced.vllm_config.speculative_config.method == drafter
     ours = paced.serve(*traffic(2, per_second, 40, 25, longest=300))
-    stock = engine(paced=False, speculating=True).serve(*traffic(2, per_second, 40, 25, longest=300))
+    stock = engine(paced=False, drafter=drafter).serve(*traffic(2, per_second, 40, 25, longest=300))
     assert [each.tokens for each in ours] == [each.tokens for each in stock]
     assert np.concatenate([gaps_ms(each) for each in ours]).mean() == pytest.approx(25, rel=0.1)
     assert paced.sweetspot_status()["tokens_per_step"] == pytest.approx(2.5, abs=0.2)

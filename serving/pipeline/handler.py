@@ -91,7 +91,7 @@ class Handler:
         self._data = b""  # of an answer that is not a stream
         self._cap_tokens: int | None = None  # that the engine is told, for all the answers together
         self._watch: AnswerWatch | None = None  # under a cap that the gateway has set
-        self._texts = TextEvents()
+        self._texts = TextEvents(hides_thinking=request.body.get("include_reasoning") is False)
         self._budget_refused = False  # the one for thinking
 
     async def reserve(self) -> None:

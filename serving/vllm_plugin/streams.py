@@ -14,24 +14,27 @@ _ANSWER_TEXT = re.compile(rb'"content": ?"(?!")|"text_delta"|"response\.output_t
 _UNREAD = re.compile(
     rb'"(reasoning|reasoning_content|thinking|arguments|partial_json)": ?"|(reasoning_text|arguments)\.delta"'
 )
+_FIRST_WORD = re.compile(rb'"(?:content|text|delta)": ?"(?:\\n|\s)*(<think>|[^"\s\\]|\\[^n])')
 _SILENT_OUTPUTS = 4  # a character may take this many tokens, of which only the last gives text
 
 
 class TextEvents:
     """Counts the events of a stream that carry answer text."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, hides_thinking: bool = False) -> None:
         self.count = 0
-        self._thinking = self._saw_unread = False
+        self._begun, self._thinking, self._saw_unread = False, False, hides_thinking
 
     def see(self, events: bytes) -> None:
-        if b"think>" in events:  # with no reasoning parser, thinking comes as text, which chat pages fold away
-            for event in events.split(b"\n\n"):
-                if b"think>" in event:
-                    self._thinking, self._saw_unread = event.rfind(b"<think>") > event.rfind(b"</think>"), True
-                self._count(event)
-        else:
-            self._count(events)
+        """With no reasoning parser, thinking comes as text that begins with a tag, and chat pages fold it away."""
+        while events and (self._thinking or not self._begun):
+            event, end, events = events.partition(b"\n\n")
+            if not self._begun and _ANSWER_TEXT.search(event) and (word := _FIRST_WORD.search(event)):
+                self._begun, self._thinking = True, word[1] == b"<think>"
+                self._saw_unread |= self._thinking
+            self._thinking &= b"</think>" not in event
+            self._count(event + end)
+        self._count(events)
 
     def _count(self, events: bytes) -> None:
         texts = len(_ANSWER_TEXT.findall(events))

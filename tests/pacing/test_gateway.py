@@ -97,6 +97,10 @@ CALL = [{"tool_calls": [{"index": 0, "function": {"name": "f", "arguments": '{"c
         (30 * THOUGHT + 20 * TEXT, 2, 60),
         (10 * TEXT + CALL, 1, 90),
         ([{"content": "<think>"}, *58 * TEXT, {"content": "</think>"}, *40 * TEXT], 1, 59),
+        ([{"content": "\n"}, {"content": "\n<think>"}, *57 * TEXT, {"content": "</think>"}, *40 * TEXT], 1, 58),
+        ([{"content": '"'}, {"content": "<think>"}, *98 * TEXT], 1, 0),
+        ([{"content": "Use <think>"}, *99 * TEXT], 1, 0),
+        ([{"reasoning": "<think>"}, *59 * THOUGHT, *40 * TEXT], 1, 60),
     ],
 )
 def test_the_ledger_has_a_streams_unread_tokens(site, engine, tmp_path, deltas, tokens_per_step, unread_tokens):
@@ -106,6 +110,14 @@ def test_the_ledger_has_a_streams_unread_tokens(site, engine, tmp_path, deltas, 
     site.gateway(engine, settings={"accounting": {"ledger": str(tmp_path / "l.db")}}).chat(stream=True)
     [row] = rows(str(tmp_path / "l.db"))
     assert (row["unread_tokens"], row["tokens_per_step"]) == (unread_tokens, tokens_per_step)
+
+
+def test_thinking_that_the_caller_has_hidden_is_unread(site, engine, tmp_path):
+    events = [event({"choices": [{"index": 0, "delta": delta}]}) for delta in 40 * TEXT]
+    engine.handler = streaming(*events, event({"choices": [], "usage": usage(10, 100, 0)}), b"data: [DONE]\n\n")
+    gateway = site.gateway(engine, settings={"accounting": {"ledger": str(tmp_path / "l.db")}})
+    gateway.chat(stream=True, include_reasoning=False)
+    assert [row["unread_tokens"] for row in rows(str(tmp_path / "l.db"))] == [60]
 
 
 def test_the_tokens_of_one_step_share_its_cost(site, engine):

@@ -91,12 +91,12 @@ def _print_suggestions(f: Mapping[str, Any]) -> None:
     energy = energy_figures(f["baseline_joules"])
     for each in f["suggestions"]:
         first, median, tail = (
-            f"{each[f'added_{n}_s']:+z.2f} s" for n in ("first_token_p95", "latency_p50", "latency_p95")
+            f"{each[f'added_{n}_s']:+z.2f} s" for n in ("first_word_p95", "latency_p50", "latency_p95")
         )
         click.echo(
             f"\n  {each['setting']}  saves {energy(each['saved_joules'])} "
             f"({each['saved_share']:.0%} of {each['model']})\n"
-            f"    Answers: {median} at the median, {tail} at the 95th percentile. First token: {first}.\n"
+            f"    Answers: {median} at the median, {tail} at the 95th percentile. First word: {first}.\n"
             f"    {each['how']}"
         )
     return None

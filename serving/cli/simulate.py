@@ -164,7 +164,7 @@ def _print_policies(rows: list[Row]) -> None:
     without_idle = ", without idle" * (rows[0]["idle_joules"] is None)
     amounts = {"kwh": f"kWh{without_idle}", "gpu_hours": "GPU-hours", "cost_per_month": "cost a month"}
     amounts = {name: label for name, label in (amounts | {"co2e_grams": "g CO2e"}).items() if rows[0][name] is not None}
-    times = {"first_token_p{}_s": "first token s", "latency_p{}_s": "latency s", "token_p{}_ms": "token ms"}
+    times = {"first_word_p{}_s": "first word s", "latency_p{}_s": "latency s", "token_p{}_ms": "token ms"}
     print_table(
         ["policy", "energy ratio", *amounts.values(), "replicas used", *times.values(), "late"],
         (

@@ -46,6 +46,7 @@ class Suggestion:
     saved_joules: float
     saved_share: float
     added_first_token_p95_s: float
+    added_first_word_p95_s: float
     added_latency_p50_s: float
     added_latency_p95_s: float
 
@@ -53,6 +54,7 @@ class Suggestion:
 class _Totals(NamedTuple):
     joules: float
     first_token_s: Floats
+    first_word_s: Floats
     latency_s: Floats
 
 
@@ -78,8 +80,8 @@ def suggest(
         if tail_s > max_added_s or (first_s > _OVERLOADED_S and not change.holds):
             families.append((model, family))
         elif saved > _WORTH_SAYING * now.joules > 0:
-            share = saved / now.joules
-            found.append(Suggestion(model, change.setting, change.how, saved, share, first_s, median_s, tail_s))
+            added_s = first_s, _added(now.first_word_s, then.first_word_s, 95), median_s, tail_s
+            found.append(Suggestion(model, change.setting, change.how, saved, saved / now.joules, *added_s))
     return sorted(found, key=lambda each: -each.saved_joules), not families
 
 
@@ -91,7 +93,7 @@ def _replayed(scenarios: Sequence[Scenario]) -> _Totals:
         result = replay(replace(scenario.log(), held_s=None), replace(scenario.deployment, gateway=decides))
         joules += scenario.weight * scenario.total_joules(result)
         assert result.first_token_s is not None
-        times.append((result.first_token_s, result.latency_s))
+        times.append((result.first_token_s, result.first_word_s, result.latency_s))
     return _Totals(joules, *np.concatenate(times, axis=1))
 
 

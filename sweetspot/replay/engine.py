@@ -20,6 +20,8 @@ class Timeline:
         self.first_token_s = array("d", [math.nan]) * requests
         self.end_s = array("d", [math.nan]) * requests
         self.step_share = array("d", [0.0]) * requests
+        self.reading_s = array("d")
+        """When each request passed from its unread pace to another. It takes no memory until one does."""
 
 
 class Readers:
@@ -168,6 +170,9 @@ class SimulatedEngine:
         heapq.heapreplace(self._running, (step + read_tokens, number, slope_s, tokens, pace_s, 0, 0))
         self._readers.remove(number, unread_pace_s)
         self._readers.add(number, pace_s, step, self._now_s)
+        timeline = self._timeline
+        timeline.reading_s = timeline.reading_s or array("d", [math.nan]) * len(timeline.end_s)
+        timeline.reading_s[number] = self._now_s
 
     def _finish(self) -> int:
         _, number, slope_s, tokens, pace_s, _, _ = heapq.heappop(self._running)

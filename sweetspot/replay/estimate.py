@@ -144,7 +144,7 @@ def _steady_times(log: RequestLog, profile: Profile, loads: Floats, pace_ms: flo
     """The latencies among that many other requests of the log's mean kind. The first token's is unknown."""
     outputs = log.output_tokens.sum()
     if profile.time is None or not outputs:
-        return percentiles(None, None, None)
+        return percentiles(first_token=None, token=None, latency=None)
     each_s = profile.time.request(log.input_tokens, log.output_tokens, loads, log.cached_tokens)  # type: ignore[arg-type]
     token_s = max(float(np.sum(each_s * loads) / outputs), pace_ms / 1000)
-    return percentiles(None, np.array([token_s]), log.output_tokens * token_s)
+    return percentiles(first_token=None, token=np.array([token_s]), latency=log.output_tokens * token_s)

@@ -82,6 +82,7 @@ class FleetSimulator:
             "replicas_used": len(np.unique(result.replica)),
             "held_max_s": float(result.held_s.max()),
             **result.latencies(),
+            **percentiles(first_word=result.first_word_s),
         }
         return FleetRun(result.priced, plan.on, float((start_s + result.latency_s).max()), figures, result.warnings())
 
@@ -104,12 +105,13 @@ class FleetSimulator:
         queued_s = np.maximum(plan.queued, np.append(0, plan.queued[:-1])) / (plan.ready * replica.most_per_s)
         late = replica.is_late(even_per_s, queued_s, target_ms(deployment))
         met_per_s = np.minimum(met_per_s, np.maximum(even_per_s[windows], replica.at_limit_per_s))
-        first_s, token_s, latency_s = replica.times_s(met_per_s, random)
+        (first_s, word_s, token_s, latency_s), waited_s = replica.times_s(met_per_s, random), queued_s[windows]
         figures = {
             "late_share": float(np.average(late, weights=rates.per_s)),
             "replicas_used": used,
             "held_max_s": 0.0,
-            **percentiles(first_s + queued_s[windows], token_s, latency_s + queued_s[windows]),
+            **percentiles(first_token=first_s + waited_s, token=token_s, latency=latency_s + waited_s),
+            **percentiles(first_word=word_s + waited_s),
         }
         warnings = replica.warnings + ["overloaded"] * bool(plan.queued[-1] or np.mean(plan.queued > 0) > 0.1)
         return FleetRun(Priced(*totals.tolist()), plan.on, rates.span_s, figures, warnings)

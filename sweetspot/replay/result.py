@@ -36,6 +36,15 @@ class Result:
     first_token_s: Floats | None
     """The times to the first tokens, or None if the times are the log's own."""
     latency_s: Floats
+    reading_s: Floats | float = np.nan
+    """The times until the unread tokens ended, for the requests whose pace changed then."""
+
+    @property
+    def first_word_s(self) -> Floats:
+        """The simulated wait until a caller has something to read, which comes after the unread tokens."""
+        assert self.first_token_s is not None
+        unread_tokens = 0 if self.log.unread_tokens is None else self.log.unread_tokens
+        return np.where(np.isnan(self.reading_s), self.first_token_s + unread_tokens * self.token_s, self.reading_s)
 
     @property
     def token_s(self) -> Floats:
@@ -54,7 +63,7 @@ class Result:
 
     def latencies(self) -> dict[str, float | None]:
         """The median and the 95th percentile of each kind of time."""
-        return percentiles(self.first_token_s, self.token_s, self.latency_s)
+        return percentiles(first_token=self.first_token_s, token=self.token_s, latency=self.latency_s)
 
     @cached_property
     def predicted(self) -> Predicted:
@@ -89,13 +98,11 @@ def joules_with_idle(priced: Priced, profile: Profile, replica_s: float) -> dict
     return {"energy_joules": priced.energy_joules, "idle_joules": idle, "total_joules": total}
 
 
-def percentiles(
-    first_token_s: Floats | None, token_s: Floats | None, latency_s: Floats | None
-) -> dict[str, float | None]:
+def percentiles(**times_s: Floats | None) -> dict[str, float | None]:
     """The median and the 95th percentile of each kind of time, under the names that every command gives them."""
-    kinds = {"first_token_p{}_s": (first_token_s, 1), "token_p{}_ms": (token_s, 1000), "latency_p{}_s": (latency_s, 1)}
-    return {
-        name.format(rank): None if times_s is None else unit * float(np.percentile(times_s, rank))
-        for name, (times_s, unit) in kinds.items()
-        for rank in (50, 95)
-    }
+    figures = {}
+    for kind, each_s in times_s.items():
+        unit, scale = ("ms", 1000) if kind == "token" else ("s", 1)
+        for rank in (50, 95):
+            figures[f"{kind}_p{rank}_{unit}"] = None if each_s is None else scale * float(np.percentile(each_s, rank))
+    return figures

@@ -72,6 +72,7 @@ def replay(log: RequestLog, deployment: Deployment, replica: NDArray[np.intp] | 
         held_s=held_s,
         first_token_s=np.subtract(first_token_s, start_s, out=first_token_s),
         latency_s=np.subtract(end_s, start_s, out=end_s),
+        reading_s=np.frombuffer(timeline.reading_s) - start_s if timeline.reading_s else np.nan,
     )
 
 

@@ -61,7 +61,7 @@ class SteadyReplica:
         return float(np.interp(self.capacity.limit_s, np.maximum.accumulate(self._table["token_s"]), self._rates))
 
     def times_s(self, per_s: Floats, random: np.random.Generator) -> Floats:
-        """The time to the first token, between tokens and to the last, of one random request at each rate."""
+        """The time to the first token and word, between tokens and to the last, of one random request at each rate."""
         place, rank = (
             np.interp(per_s, self._rates, range(len(self._rates))),
             random.integers(len(_RANKS), size=len(per_s)),
@@ -82,7 +82,7 @@ class SteadyReplica:
         log = replace(self._lengths.select(random.permutation(chosen)), start_s=np.cumsum(gaps) * span_s / gaps.sum())
         result = replay(log, self.deployment)
         self.warnings += [code for code in result.warnings() if code != "overloaded"] if share < 0.6 else []
-        times_s = np.array([result.first_token_s, result.token_s, result.latency_s])
+        times_s = np.array([result.first_token_s, result.first_word_s, result.token_s, result.latency_s])
         on_s = max(span_s, result.priced.busy_s)  # the last answers end after the arrivals
         return {
             "watts": result.priced.energy_joules / on_s,

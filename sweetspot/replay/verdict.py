@@ -57,7 +57,7 @@ def verdict(rows: Sequence[Row], smaller: Sequence[Row]) -> str:
         saved.append(f"{1 - best['gpu_hours'] / stock['gpu_hours']:.0%} of the GPU-hours")
     if saving(best, "cost_per_month") > 0:
         saved.append(f"{stock['cost_per_month'] - best['cost_per_month']:,.0f} a month")
-    begins, began = (f"{row['first_token_p50_s']:.2f} s" for row in (best, stock))
+    begins, began = (f"{row['first_word_p50_s']:.2f} s" for row in (best, stock))
     start = "as soon" if begins == began else f"after {begins} instead of {began}"
     return (
         f"{opening} {_listed(best['changes'])}, which in simulation saves {_listed(saved)}; the median answer then "

@@ -120,6 +120,19 @@ def test_a_simulated_request_that_rode_along_ends_when_its_reader_does():
     assert timeline.end_s[0] == pytest.approx(10, rel=0.02)
 
 
+@pytest.mark.parametrize(("unread", "unread_pace_ms"), [(120, 25), (120, 10), (180, 10)])
+def test_simulate_says_how_long_an_unread_pace_keeps_the_first_word_back(tmp_path, unread, unread_pace_ms):
+    rows = "".join(f"100,180,{start_s},{unread}\n" for start_s in range(60))
+    (tmp_path / "log.csv").write_text("input_tokens,output_tokens,start_s,unread_tokens\n" + rows)
+    flags = "--profile", H200, "--pace-ms", 25, "--unread-pace-ms", unread_pace_ms
+    result = figures("simulate", tmp_path / "log.csv", *flags)
+    stock, paced = result["policies"]
+    assert stock["first_word_p50_s"] == pytest.approx(stock["latency_p50_s"] * unread / 180, rel=0.03)
+    assert paced["first_word_p50_s"] == pytest.approx(unread * unread_pace_ms / 1000, rel=0.03)
+    assert paced["first_token_p50_s"] < 0.1
+    assert f"begins after {paced['first_word_p50_s']:.2f} s" in result["verdict"]
+
+
 def test_simulate_paces_only_what_the_log_does_not_call_unread(tmp_path):
     def latencies_s(column, unread, *flags):
         (tmp_path / "log.csv").write_text(f"input_tokens,output_tokens,start_s,{column}\n100,400,0,{unread}")

@@ -112,6 +112,7 @@ def test_answers_that_are_not_streamed_get_an_unread_pace_suggested_with_its_wai
     name, pace_ms = pace["setting"].split()
     assert (name, before["saved_joules"]) == ("unread_pace_ms:", 0)
     assert 0 < pace["added_latency_p50_s"] < pace["added_latency_p95_s"] <= 5
+    assert pace["added_first_word_p95_s"] == pytest.approx(pace["added_latency_p95_s"])
     after = saved(ledger_of(calls(unread_pace_ms=float(pace_ms)), "after", taught, metered=True))
     assert after["saved_joules_by"]["pacing"] == pytest.approx(pace["saved_joules"], rel=0.1)
 

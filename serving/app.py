@@ -4,6 +4,7 @@ import logging
 import traceback
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import lru_cache
+from typing import Any
 
 from fastapi import FastAPI
 from fastapi.responses import JSONResponse
@@ -31,13 +32,15 @@ _NOT_THE_ENGINES = ("", "v1", "health", "metrics", "dashboard")
 _EXPOSED = ("x-sweetspot-request-id", "retry-after", "x-should-retry")
 
 
-def create_app(gateway: Gateway) -> ASGIApp:
-    """The gateway's application.
+def create_app(gateway: Gateway, root_path: str | None = None, **cors: Any) -> ASGIApp:
+    """The gateway's application. A wrapped vLLM supplies the prefix that a path may have, and the options for CORS.
 
     Requests for an engine go straight to it. FastAPI's routing and middleware, which would cost each streamed chunk
     two more calls, serve the gateway's own pages.
     """
-    own = FastAPI(title="SweetSpot", openapi_url=None)
+    cors = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": _EXPOSED} | cors
+    prefix = _parts(root_path or "")
+    own = FastAPI(title="SweetSpot", openapi_url=None, root_path="".join(f"/{part}" for part in prefix))
     own.include_router(build_router(gateway))
 
     @own.api_route("/health", methods=["GET", "HEAD"])
@@ -59,8 +62,11 @@ def create_app(gateway: Gateway) -> ASGIApp:
         return JSONResponse(error.body(), error.status, error.headers)
 
     async def route(scope: Scope, receive: Receive, send: Send) -> None:
-        # Without doubled or trailing slashes, so that no spelling of a priced route goes unpriced.
-        path = "/".join(filter(None, scope["path"].split("/")))
+        # Without doubled or trailing slashes or the prefix, so that no spelling of a priced route goes unpriced.
+        parts = _parts(scope["path"])
+        while prefix and parts[: len(prefix)] == prefix:
+            del parts[: len(prefix)]
+        path = "/".join(parts)
         version, _, path = (whole := _ALIASES.get(path, path)).partition("/")
         if version == "v1" and path and (run := _route_for(scope["method"], "/" + path)):
             return await _handle(gateway.pipeline, run, scope, "/" + path, Connection(scope, receive, send))
@@ -74,10 +80,13 @@ def create_app(gateway: Gateway) -> ASGIApp:
     def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if b"origin" not in dict(scope["headers"]):  # only a browser's requests pay for the middleware
             return route(scope, receive, send)
-        origins = gateway.config.cors_origins
-        return CORSMiddleware(route, origins, ["*"], ["*"], expose_headers=_EXPOSED)(scope, receive, send)
+        return CORSMiddleware(route, gateway.config.cors_origins, **cors)(scope, receive, send)
 
     return app
+
+
+def _parts(path: str) -> list[str]:
+    return [part for part in path.split("/") if part]
 
 
 def _route_for(method: str, path: str) -> Route | None:

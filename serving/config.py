@@ -297,7 +297,7 @@ class ModelConfig(Settings):
 
 
 class TlsSettings(Settings):
-    """Serving HTTPS."""
+    """Serving HTTPS. The files are loaded again when they change."""
 
     certfile: str
     """A PEM certificate."""
@@ -307,6 +307,8 @@ class TlsSettings(Settings):
     """The authorities that sign clients' certificates."""
     cert_reqs: Literal[0, 1, 2] = 0
     """Whether a client's certificate is ignored (0), optional (1) or required (2)."""
+    ciphers: str | None = None
+    """The cipher suites for TLS 1.2, as OpenSSL lists them."""
 
 
 class GatewayConfig(Settings):

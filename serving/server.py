@@ -14,11 +14,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
-from typing import cast
+from typing import Any, cast
 
 import uvicorn
 import uvloop
 
+from serving.api.certificates import Certificates
 from serving.api.connection_limits import KEEP_ALIVE_S, ClientProtocol
 from serving.app import create_app
 from serving.config import GatewayConfig
@@ -45,8 +46,8 @@ def claim_port(host: str, port: int) -> Iterator[socket.socket]:
         yield listener
 
 
-def run(config: GatewayConfig, listener: socket.socket, read: Callable[[], GatewayConfig]) -> None:
-    """Serve as the whole of this process. On SIGHUP, `read` gives the config anew."""
+def run(config: GatewayConfig, listener: socket.socket, read: Callable[[], GatewayConfig], **front_end: Any) -> None:
+    """Serve as the whole of this process. On SIGHUP, `read` gives the config anew. `front_end` is for `create_app`."""
     _allow_many_sockets()
     _give_back_large_blocks()
     gc.collect()
@@ -57,7 +58,7 @@ def run(config: GatewayConfig, listener: socket.socket, read: Callable[[], Gatew
     logging.getLogger("uvicorn.error").addFilter(lambda record: "without completing" not in str(record.msg))
 
     async def serve() -> None:
-        server, loop = Server(Gateway(config)), asyncio.get_running_loop()
+        server, loop = Server(Gateway(config), **front_end), asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGHUP, lambda: loop.create_task(server.gateway.reload(read)))
         await server.serve_on(listener)
 
@@ -65,9 +66,9 @@ def run(config: GatewayConfig, listener: socket.socket, read: Callable[[], Gatew
 
 
 class Server(uvicorn.Server):
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Gateway, **front_end: Any) -> None:
         config = uvicorn.Config(
-            create_app(gateway),
+            create_app(gateway, **front_end),
             http=ClientProtocol,
             ws="none",
             lifespan="off",
@@ -85,7 +86,8 @@ class Server(uvicorn.Server):
         except OSError as error:
             raise InputError(f"The TLS certificate or its key cannot be loaded: {error}.") from None
         super().__init__(config)
-        self.gateway = gateway
+        self.gateway, tls = gateway, gateway.config.tls
+        self._certificates = Certificates(tls, config.ssl) if tls and config.ssl else None
 
     async def serve_on(self, listener: socket.socket) -> None:
         """Serve until SIGINT, SIGTERM or `should_exit`. Requests in flight get `shutdown_grace_s` to finish."""
@@ -102,6 +104,8 @@ class Server(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         if counter % 10 == 0:
             self._check_links()
+            if self._certificates:
+                self._certificates.renew()
         return await super().on_tick(counter)
 
     def _check_links(self) -> None:

@@ -23,10 +23,11 @@ def checked_url(url: str, example: str) -> str:
     return url.rstrip("/")
 
 
-def get(url: str) -> str:
+def get(url: str, key: str | None = None) -> str:
     """The body of a successful answer. Raises `OSError` for any other answer, or none."""
+    request = urllib.request.Request(url, headers={"authorization": f"Bearer {key}"} if key else {})
     try:
-        with _OPENER.open(url, timeout=_TIMEOUT_S) as response:
+        with _OPENER.open(request, timeout=_TIMEOUT_S) as response:
             return str(response.read(_MAX_BYTES), errors="replace")
     except http.client.HTTPException as error:
         raise OSError(f"not an HTTP answer: {type(error).__name__}") from None

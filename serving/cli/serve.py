@@ -113,7 +113,8 @@ def command(**flags: Any) -> None:
         elif _wants_embedded(flags):
             engine = stack.enter_context(launch.embedded(flags.get("model"), config))
         with_engine = engine.described_in if engine else lambda config: config
-        run(with_engine(config), listener, lambda: with_engine(_configured(flags, line)))
+        front_end = engine.front_end if engine else {}
+        run(with_engine(config), listener, lambda: with_engine(_configured(flags, line)), **front_end)
 
 
 def _wants_embedded(flags: dict[str, Any]) -> bool:

@@ -11,7 +11,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError
@@ -44,6 +44,9 @@ class Launched:
     """One for each rank."""
     model: dict[str, Any]
     max_batch: int
+    cors_origins: tuple[str, ...] = ()
+    front_end: dict[str, Any] = field(default_factory=dict)
+    """How else vLLM would have met its clients, as arguments of `create_app`."""
 
     def described_in(self, config: GatewayConfig) -> GatewayConfig:
         (model,) = config.models
@@ -54,7 +57,8 @@ class Launched:
             settings["scheduling"] = scheduling.model_copy(update={"max_batch": self.max_batch})
         meter = {"meter": upstream.meter} if upstream.meter else {}
         settings["upstreams"] = tuple(upstream.model_copy(update=each | meter) for each in self.upstreams)
-        return config.model_copy(update={"models": (model.model_copy(update=settings),)})
+        origins = config.cors_origins if "cors_origins" in config.model_fields_set else self.cors_origins
+        return config.model_copy(update={"models": (model.model_copy(update=settings),), "cors_origins": origins})
 
 
 @contextmanager
@@ -111,10 +115,7 @@ def _describe(
     engine: RunningEngine, line: CommandLine, low_idle: bool, config: GatewayConfig, scratch: Path
 ) -> Launched:
     (model,) = config.models
-    try:
-        facts = json.loads(get(engine.url.removesuffix("/v1") + _FACTS_PATH))
-    except HTTPError:
-        raise InputError("vLLM did not load SweetSpot's plugin. Do not choose its Rust front end.") from None
+    facts = _facts(engine, next(iter(line.api_keys), None))
     log.info("vLLM is ready at %s", engine.url)
     ranks = [find_gpus(facts, rank) for rank in range(facts["ranks"])]
     if len(ranks) > 1 and model.upstreams[0].meter:
@@ -141,7 +142,24 @@ def _describe(
     }
     if model.name != ANY_MODEL:
         settings["upstream_model"] = facts["name"]
-    return Launched(upstreams, settings, facts["max_batch"])
+    origins = facts["cors_origins"] if line.model is None else ()  # whose default differs between vLLM's versions
+    return Launched(upstreams, settings, facts["max_batch"], tuple(origins), facts["front_end"])
+
+
+def _facts(engine: RunningEngine, key: str | None) -> dict[str, Any]:
+    """What the plugin says of the engine, once it is clear that the engine lets the gateway in."""
+    try:
+        get(engine.url + "/models", key)
+        return dict(json.loads(get(engine.url.removesuffix("/v1") + _FACTS_PATH, key)))
+    except HTTPError as error:
+        if error.code in (401, 403):
+            raise InputError(
+                f"vLLM answers the gateway with {error.code}. Its --middleware is sent no client's credentials, so "
+                "check those in front of the gateway, or use --api-key or `sweetspot keys`."
+            ) from None
+        if error.url.endswith(_FACTS_PATH):
+            raise InputError("vLLM did not load SweetSpot's plugin. Do not choose its Rust front end.") from None
+        raise InputError(f"vLLM answers /v1/models with {error.code}, and the gateway needs that route.") from None
 
 
 @contextmanager

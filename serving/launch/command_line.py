@@ -13,7 +13,7 @@ import yaml
 
 from sweetspot import InputError
 
-_TLS = ("keyfile", "certfile", "ca_certs", "cert_reqs")
+_TLS = ("keyfile", "certfile", "ca_certs", "cert_reqs", "ciphers")
 _REFUSED = {
     "uds": "the gateway listens on a host and a port",
     "grpc": "the gateway speaks HTTP",
@@ -36,7 +36,7 @@ class CommandLine:
         start = next((n for n, word in enumerate(words) if word == "serve" or word.startswith("vllm.entrypoints.")), 0)
         if not start:
             raise InputError(f"Expected `-- vllm serve MODEL` and its flags, but got {shlex.join(words)!r:.80}.")
-        defaults = argparse.Namespace(host="0.0.0.0", port=8000, allowed_origins=["*"])  # vLLM's
+        defaults = argparse.Namespace(host="0.0.0.0", port=8000)  # vLLM's
         return cls(tuple(words), None, _flags(words[start + 1 :], defaults))
 
     @classmethod
@@ -65,8 +65,8 @@ class CommandLine:
 
 
 def _flags(words: Sequence[str], defaults: argparse.Namespace) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    for name in ("host", "uds", "ssl-keyfile", "ssl-certfile", "ssl-ca-certs"):
+    parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)
+    for name in ("host", "uds", "ssl-keyfile", "ssl-certfile", "ssl-ca-certs", "ssl-ciphers"):
         parser.add_argument(f"--{name}")
     for name in ("port", "ssl-cert-reqs"):
         parser.add_argument(f"--{name}", type=int)

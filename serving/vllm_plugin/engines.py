@@ -16,7 +16,7 @@ class Engines:
     """The engines behind one of vLLM's HTTP servers. Make it in that server's event loop."""
 
     def __init__(self, state: Any) -> None:
-        self._config, self._client = state.vllm_config, state.engine_client.engine_core
+        self._config, self._client, self._flags = state.vllm_config, state.engine_client.engine_core, state.args
         scheduler = self._config.scheduler_config.scheduler_cls
         self.paced = bool(os.environ.get(PACE_VARIABLE)) or scheduler == SCHEDULER_NAME
         self.tokens_per_step = 1.0
@@ -46,6 +46,13 @@ class Engines:
             "gpus_per_rank": parallel.world_size,
             "ranks": len(self._client.core_engines),
             "local_ranks": parallel.data_parallel_size_local,
+            "cors_origins": self._flags.allowed_origins,
+            "front_end": {
+                "root_path": self._flags.root_path,
+                "allow_credentials": self._flags.allow_credentials,
+                "allow_methods": self._flags.allowed_methods,
+                "allow_headers": self._flags.allowed_headers,
+            },
         }
 
     async def _poll(self) -> None:

@@ -4,19 +4,22 @@ import json
 import ssl
 import subprocess
 import sys
+import threading
 import urllib.request
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import pytest
 
 from serving.cli.serve import _configured
-from serving.launch import _install_plugin
+from serving.launch import Launched, _facts, _install_plugin
 from serving.launch.command_line import CommandLine
 from serving.launch.hardware import Gpus, find_gpus, has_low_idle
 from serving.launch.profiles import choose_profile
 from sweetspot import InputError
 from tests.energy.helpers import H200, MEASUREMENTS
 from tests.energy.stand_ins import gpu, install_nvml
-from tests.gateway.harness import Site, serve_command
+from tests.gateway.harness import Site, serve_command, until
 
 LAUNCH = ("--launch", "vllm", "--model", "org/model")
 WRAP = ("--", "vllm", "serve", "org/model")
@@ -33,6 +36,7 @@ def test_the_gateway_listens_where_vllm_would_have(tmp_path, monkeypatch):
     (tmp_path / "v.yaml").write_text("port: 7\nhost: '::'\nenforce-eager: true\napi_key: 1234")
     assert read("--config", tmp_path / "v.yaml") == ("::", 7, ["1234"])
     assert read("--port", 8, "--api_key", "a_a", "b", "--config", tmp_path / "v.yaml") == ("::", 8, ["a_a", "b"])
+    assert read("--hos", "::1", "--api-k=a", "--data-parallel-size", 2, "--grpc-port", 1) == ("::1", 8000, ["a"])
     assert CommandLine.launched("m", "-tp 2").gateway_settings() == {"engine_routes": True}
 
 
@@ -44,17 +48,33 @@ def test_a_mistyped_ledger_does_not_open_a_wrapped_engine_and_the_readmes_comman
     assert "--ledger usage.db --allow-anonymous -- vllm serve" in (MEASUREMENTS.parent / "README.md").read_text()
 
 
-def test_the_gateway_takes_over_tls(tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "cert.pem"
-    making = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=t -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*making.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
-    line = CommandLine.wrapped([*WRAP[1:], f"--ssl-keyfile={key}", f"--ssl-certfile={certificate}"])
+def test_the_gateway_takes_over_tls_and_takes_up_a_renewed_certificate_once_its_key_has_come(tmp_path, caplog):
+    def issue(key, certificate):
+        making = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=t -addext subjectAltName=IP:127.0.0.1"
+        subprocess.run([*making.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+        return ssl.create_default_context(cafile=certificate)
+
+    def status(trusting):
+        return urllib.request.urlopen(f"https://127.0.0.1:{gateway.port}/v1/models", context=trusting).status
+
+    key, certificate, cipher = tmp_path / "key.pem", tmp_path / "cert.pem", "ECDHE-RSA-AES128-GCM-SHA256"
+    old, new = issue(key, certificate), issue(tmp_path / "new.key", tmp_path / "new.pem")
+    flags = f"--ssl-keyfile={key}", f"--ssl-certfile={certificate}", f"--ssl-ciphers={cipher}"
+    line = CommandLine.wrapped([*WRAP[1:], *flags])
     assert {"--ssl-keyfile=", "--ssl-certfile="} < set(line.private_flags(1))
     site = Site()
     try:
         gateway = site.gateway(site.engine(), settings={"tls": line.gateway_settings()["tls"]})
-        trusting = ssl.create_default_context(cafile=certificate)
-        assert urllib.request.urlopen(f"https://127.0.0.1:{gateway.port}/v1/models", context=trusting).status == 200
+        (tmp_path / "new.pem").replace(certificate)
+        until(lambda: "the old certificate still serves" in caplog.text)
+        assert status(old) == 200
+        (tmp_path / "new.key").replace(key)
+        until(lambda: "can be loaded again" in caplog.text)
+        new.maximum_version = ssl.TLSVersion.TLSv1_2
+        assert status(new) == 200
+        new.set_ciphers(f"DEFAULT:!{cipher}")
+        with pytest.raises(OSError, match=r"SSL|reset"):
+            status(new)
     finally:
         site.close()
 
@@ -81,6 +101,30 @@ def test_mistakes_are_refused_before_an_engine_starts(words, message):
     )
     assert ended.returncode == 2
     assert message in ended.stderr
+
+
+def test_an_engine_that_would_refuse_every_request_ends_the_start():
+    class Guarded(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(401) if self.path.startswith("/v1") else self.send_error(404)
+
+    with HTTPServer(("127.0.0.1", 0), Guarded) as server:
+        threading.Thread(target=server.handle_request).start()
+        with pytest.raises(InputError, match=r"401\. Its --middleware"):
+            _facts(SimpleNamespace(url=f"http://127.0.0.1:{server.server_port}/v1"), None)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words", "expected"),
+    [
+        ({}, (), ("*",)),
+        ({}, ("--allowed-origins", "[]"), ()),
+        ({"cors_origins": ["https://a.example"]}, (), ("https://a.example",)),
+    ],
+)
+def test_the_engines_own_origins_hold_unless_some_are_given(flags, words, expected):
+    config = _configured(flags, CommandLine.wrapped([*WRAP[1:], *words]))
+    assert Launched([{}], {}, 1, ("*",)).described_in(config).cors_origins == expected
 
 
 def test_the_plugin_needs_no_library_that_vllms_environment_might_lack(tmp_path):

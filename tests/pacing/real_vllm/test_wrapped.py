@@ -18,6 +18,7 @@ from tests.pacing.real_vllm.stub import FLAGS
 
 SLOTS = 10
 KEY = {"authorization": "Bearer second"}
+PAGE = {"origin": "https://a.example"}
 PACED = pytest.approx(PACE_MS, rel=0.15)
 THOUGHT = "THINK" + 10 * WORDS + "ANSWER" + WORDS  # 62 tokens of thinking, which a pace would draw out to 19 s
 CALL = 4 * WORDS + 'CALL{"name": "f", "arguments": {"a": "' + 10 * WORDS + '"}}DONE'
@@ -29,7 +30,7 @@ def gateway(model, tmp_path_factory):
     folder, caller = tmp_path_factory.mktemp("wrapped"), Caller(free_port(), "tiny")
     settings = {"host": "127.0.0.1", "port": caller.port, "api-key": ["first", "second"], "served-model-name": "tiny"}
     settings |= {"reasoning-parser": "deepseek_r1", "enable-auto-tool-choice": True, "tool-call-parser": "hermes"}
-    settings |= {"max_model_len": 512, "max-num-seqs": SLOTS, "max-num-batched-tokens": 64}
+    settings |= {"max_model_len": 512, "max-num-seqs": SLOTS, "max-num-batched-tokens": 64, "root-path": "/llm"}
     (folder / "vllm.yaml").write_text(yaml.safe_dump(settings | {"block-size": 32, "num-gpu-blocks-override": 40}))
     caller.ledger = str(folder / "ledger.db")
     ours = ("--pace-ms", PACE_MS, "--ledger", caller.ledger)
@@ -59,9 +60,7 @@ def test_clients_keep_their_port_and_key_and_all_that_vllm_served(gateway):
     assert "version" in gateway.get("/version").json
     assert [gateway.get(path).status for path in ("/ping", "/health")] == [200, 200]
     assert gateway.get("/sweetspot/engine", KEY).status == 404
-    assert (
-        gateway.get("/v1/models", KEY | {"origin": "https://a.example"}).headers["access-control-allow-origin"] == "*"
-    )
+    assert "access-control-allow-origin" not in gateway.get("/v1/models", KEY | PAGE).headers
     assert metric(gateway, "vllm:generation_tokens_total")[0] >= 12
     assert metric(gateway, "sweetspot_requests_total")
     assert len(until(lambda: metric(gateway, "sweetspot_load"))) == 1
@@ -86,6 +85,20 @@ def test_thinking_runs_at_full_speed_and_the_answer_after_it_is_paced(gateway, p
     # At full speed, a busy machine's engine could end the answer before it has heard that the thinking is over.
     briefly = texts("THINK" + WORDS + "ANSWER" + 3 * WORDS, 26, {"x-sweetspot-unread-pace-ms": "100"})
     assert gap_ms(briefly) == PACED
+
+
+def test_hidden_thinking_is_booked_as_unread(gateway):
+    assert arrivals(gateway, "/v1/chat/completions", chat(THOUGHT, 65, include_reasoning=False), KEY)[-1][0] < 9
+    assert rows(gateway.ledger)[-1]["unread_tokens"] == pytest.approx(62, abs=3)
+
+
+def test_under_vllms_root_path_the_routes_are_the_gateways_too(gateway):
+    for prefix in ("/llm", "/llm/llm"):
+        assert gateway.post(f"{prefix}/v1/completions", completion(1), KEY).energy["request_id"]
+    assert gateway.post("/llm/tokenize", {"prompt": WORDS}).json["count"] == 6
+    assert "upstreams" in gateway.get("/llm/health").json
+    assert b"sweetspot_requests_total" in gateway.get("/llm/metrics").data
+    assert [gateway.get(path, KEY).status for path in ("/llm/ping", "/llm/dashboard", "/dashboard")] == [200] * 3
 
 
 def test_a_relayed_route_is_paced_like_the_others(gateway):
@@ -165,8 +178,12 @@ def test_launch_serves_each_rank_as_a_replica_and_ends_with_its_engine(model, tm
     (tmp_path / "c.json").write_text(json.dumps({"models": [{"name": "ours", "pace_ms": PACE_MS}]}))
     options = ("--launch", "vllm", "--model", model, "--config", tmp_path / "c.json", "--ledger", tmp_path / "l.db")
     arguments = " ".join([*FLAGS, "--data-parallel-size 2 --api-server-count 1"])
+    arguments += """ --allowed-origins '["*"]' --allowed-methods '["GET"]' --allow-credentials"""
     with gateway_process(tmp_path / "log", *options, "--engine-args", arguments, timeout_s=500) as gateway:
         assert gap_ms(arrivals(gateway, "/v1/completions", completion(12, model="ours"))[:-1]) == PACED
+        for method, status in (("GET", 200), ("POST", 400)):
+            reply = gateway.request("OPTIONS", "/v1/models", headers=PAGE | {"access-control-request-method": method})
+            assert (reply.status, reply.headers["access-control-allow-credentials"]) == (status, "true")
         with ThreadPoolExecutor(4) as pool:
             body, misleading = completion(200, model="ours"), {"x-data-parallel-rank": "0"}
             list(pool.map(lambda n: gateway.post("/v1/completions", body | {"prompt": f"{n}"}, misleading), range(4)))

@@ -107,6 +107,8 @@ async def _handle(
     try:
         if headers.get(b"upgrade", b"").lower() == b"websocket":  # on 426, Codex falls back to HTTP at once
             raise ApiError(426, "websocket_not_supported", "The gateway has no WebSockets. Send the request over HTTP.")
+        if route is handler.serve and b"origin" in headers:
+            _refuse_foreign_page(headers, intake.config.cors_origins)
         address, public = (scope["client"] or ["::"])[0], at_root and path in relay.PUBLIC_ROUTES
         key = await accounting.identify(dialect.authorizations(headers), headers, address, public=public)
         try:
@@ -137,6 +139,13 @@ async def _handle(
         connection.close()
         intake.dismiss(connection)
         accounting.rates.leave(rates)
+
+
+def _refuse_foreign_page(headers: dict[bytes, bytes], origins: tuple[str, ...]) -> None:
+    """A browser asks before it sends JSON to another origin, but sends the same bytes as text unasked."""
+    is_json = headers.get(b"content-type", b"").lower().startswith(b"application/json")
+    if not is_json and {"*", headers[b"origin"].decode("latin-1")}.isdisjoint(origins):
+        raise ApiError(403, "origin_not_allowed", "This page may not call the gateway. Add it with --cors-origin.")
 
 
 def _anthropic(headers: dict[bytes, bytes]) -> bool:

@@ -60,6 +60,13 @@ def test_no_other_page_is_allowed_whatever_the_engine_says(keyed, engine, origin
     assert [(r.status, r.headers.get("access-control-allow-origin")) for r in replies] == [(400, None), (200, None)]
 
 
+@pytest.mark.parametrize("kind", ["text/plain;application/json", "application/x-www-form-urlencoded"])
+def test_only_a_listed_page_may_send_what_a_browser_sends_unasked(site, engine, kind):
+    gateway = site.gateway(engine, settings={"cors_origins": [PAGE]})
+    replies = [gateway.chat(headers={"origin": page, "content-type": kind}) for page in (PAGE, "https://b.example")]
+    assert ([reply.status for reply in replies], len(engine.seen)) == ([200, 403], 1)
+
+
 def test_an_origin_has_a_scheme_and_no_path():
     for origin in ("chat.example", "https://chat.example/app"):
         with pytest.raises(InputError, match="scheme, host"):

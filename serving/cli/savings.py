@@ -96,7 +96,7 @@ def _print_suggestions(f: Mapping[str, Any]) -> None:
         click.echo(
             f"\n  {each['setting']}  saves {energy(each['saved_joules'])} "
             f"({each['saved_share']:.0%} of {each['model']})\n"
-            f"    Answers: {median} at the median, {tail} at the 95th percentile. First word: {first}.\n"
+            f"    Answers: {median} at the median, {tail} at the 95th percentile. First word: up to {first}.\n"
             f"    {each['how']}"
         )
     return None

@@ -103,7 +103,7 @@ export function drawSavings(savings, absence) {
       "span",
       {},
       `On ${each.model}, answers take ${signed(each.added_latency_p50_s, 1)} s at the median and ${signed(each.added_latency_p95_s, 1)} s at the 95th percentile. `,
-      `The first token takes ${signed(each.added_first_token_p95_s, 1)} s at the 95th percentile. `,
+      `The first word takes up to ${signed(each.added_first_word_p95_s, 1)} s at the 95th percentile. `,
       ...each.how.split("`").map((text, index) => (index % 2 ? html("code", {}, text) : text)),
     ),
   });

@@ -346,7 +346,8 @@ class Handler:
             self._stream.usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
         encoded = encoded_share(plan, usage)
         facts |= settle_savings(plan, usage, replica.cache_hits, encoded) | {"profile_warning": model.profile_warning}
-        unread = self._texts.unread_tokens(usage.output_tokens, replica.tokens_per_step or 1)
+        reported = self._stream and self._stream.usage
+        unread = self._texts.unread_tokens(usage.output_tokens, replica.tokens_per_step or 1, reported)
         reservation.unread_tokens = unread if plan.is_read else usage.output_tokens
         row = reservation.settle(outcome, usage, encoded)
         unwritten = outcome != "disconnect" and not await self._pipeline.accounting.written()

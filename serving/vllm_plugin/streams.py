@@ -22,8 +22,8 @@ class TextEvents:
     """Counts the events of a stream that carry answer text."""
 
     def __init__(self, *, hides_thinking: bool = False) -> None:
-        self.count = 0
-        self._begun, self._thinking, self._saw_unread = False, False, hides_thinking
+        self.count, self._hides_thinking = 0, hides_thinking
+        self._begun = self._thinking = self._saw_unread = False
 
     def see(self, events: bytes) -> None:
         """With no reasoning parser, thinking comes as text that begins with a tag, and chat pages fold it away."""
@@ -43,9 +43,14 @@ class TextEvents:
         if not self._saw_unread and texts < events.count(b"\n\n"):
             self._saw_unread = _UNREAD.search(events) is not None
 
-    def unread_tokens(self, output_tokens: int, tokens_per_step: float) -> int:
+    def unread_tokens(self, output_tokens: int, tokens_per_step: float, engines_usage: object) -> int:
         """An estimate of the thinking and the tool calls, for which each event of text is taken to be one step."""
-        return max(0, output_tokens - round(self.count * tokens_per_step)) if self._saw_unread else 0
+        match engines_usage:
+            case {"completion_tokens_details": {"reasoning_tokens": 0}}:
+                any_unread = self._saw_unread
+            case _:
+                any_unread = self._saw_unread or self._hides_thinking
+        return max(0, output_tokens - round(self.count * tokens_per_step)) if any_unread else 0
 
 
 class StreamWatch:

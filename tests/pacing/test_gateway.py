@@ -16,14 +16,6 @@ from tests.accounting.books import add_key, rows, totals
 from tests.accounting.rig import FaultyEngine, Gateway, chat, eventually, model
 from tests.energy.helpers import H200, figures, refusal
 from tests.gateway.engine import event, streaming, usage
-from tests.gateway.harness import Site
-
-
-@pytest.fixture
-def site():
-    site = Site()
-    yield site
-    site.close()
 
 
 @pytest.fixture
@@ -112,12 +104,16 @@ def test_the_ledger_has_a_streams_unread_tokens(site, engine, tmp_path, deltas, 
     assert (row["unread_tokens"], row["tokens_per_step"]) == (unread_tokens, tokens_per_step)
 
 
-def test_thinking_that_the_caller_has_hidden_is_unread(site, engine, tmp_path):
+@pytest.mark.parametrize(
+    ("details", "unread"), [(None, 60), ({"reasoning_tokens": 60}, 60), ({"reasoning_tokens": 0}, 0)]
+)
+def test_thinking_that_the_caller_has_hidden_is_unread(site, engine, tmp_path, details, unread):
     events = [event({"choices": [{"index": 0, "delta": delta}]}) for delta in 40 * TEXT]
-    engine.handler = streaming(*events, event({"choices": [], "usage": usage(10, 100, 0)}), b"data: [DONE]\n\n")
+    counts = usage(10, 100, 0) | {"completion_tokens_details": details}
+    engine.handler = streaming(*events, event({"choices": [], "usage": counts}), b"data: [DONE]\n\n")
     gateway = site.gateway(engine, settings={"accounting": {"ledger": str(tmp_path / "l.db")}})
     gateway.chat(stream=True, include_reasoning=False)
-    assert [row["unread_tokens"] for row in rows(str(tmp_path / "l.db"))] == [60]
+    assert [row["unread_tokens"] for row in rows(str(tmp_path / "l.db"))] == [unread]
 
 
 def test_the_tokens_of_one_step_share_its_cost(site, engine):

@@ -1,4 +1,4 @@
-"""Taking up a renewed TLS certificate without a restart."""
+"""Taking up renewed TLS files without a restart."""
 
 import ssl
 from pathlib import Path
@@ -9,27 +9,35 @@ from serving.faults import Fault
 
 
 class Certificates:
-    """The files from which a server's TLS context was loaded."""
+    """Gives each new connection the newest TLS files that could be loaded.
 
-    def __init__(self, settings: TlsSettings, context: ssl.SSLContext) -> None:
-        self._settings, self._context = settings, context
-        self._loaded, self._fault = self._changed_ns(), Fault("The TLS files can be loaded again.")
+    A context forgets no authority, and a failed load spoils it, so each load makes a new one.
+    """
+
+    def __init__(self, settings: TlsSettings, listening: ssl.SSLContext) -> None:
+        self._settings, self._context = settings, listening
+        self._loaded_ns, self._fault = self._changed_ns(), Fault("The TLS files can be loaded again.")
+        listening.sni_callback = lambda connection, *_: setattr(connection, "context", self._context)
 
     def renew(self) -> None:
-        """Load the files if they have changed. Until they are whole and match, the old certificate serves."""
-        settings = self._settings
+        """Load the files if they have changed."""
         try:
-            if (changed_ns := self._changed_ns()) != self._loaded:
-                # A failed load spoils a context, so a spare one goes first.
-                for context in (ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self._context):
-                    context.load_cert_chain(settings.certfile, settings.keyfile, password="")
-                    if settings.ca_certs:
-                        context.load_verify_locations(settings.ca_certs)
-                self._loaded = changed_ns
-                log.info("Loaded the renewed TLS certificate.")
+            if (changed_ns := self._changed_ns()) != self._loaded_ns:
+                self._context, self._loaded_ns = self._load(), changed_ns
+                log.info("Loaded the changed TLS files.")
             self._fault.end()
         except OSError as error:
             self._fault.begin(f"The changed TLS files cannot be loaded, so the old certificate still serves: {error}.")
+
+    def _load(self) -> ssl.SSLContext:
+        settings, context = self._settings, ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(settings.certfile, settings.keyfile, password="")  # or OpenSSL would prompt for one
+        context.verify_mode = ssl.VerifyMode(settings.cert_reqs)
+        if settings.ca_certs:
+            context.load_verify_locations(settings.ca_certs)
+        if settings.ciphers:
+            context.set_ciphers(settings.ciphers)
+        return context
 
     def _changed_ns(self) -> list[int]:
         names = self._settings.certfile, self._settings.keyfile, self._settings.ca_certs

@@ -54,7 +54,8 @@ class CommandLine:
     def gateway_settings(self) -> dict[str, Any]:
         flags = self.flags
         tls = {name: value for name in _TLS if (value := getattr(flags, f"ssl_{name}"))}
-        settings = {"host": flags.host, "port": flags.port, "cors_origins": flags.allowed_origins, "tls": tls or None}
+        settings = {"host": flags.host, "port": flags.port, "cors_origins": flags.allowed_origins}
+        settings["tls"] = tls if flags.ssl_certfile or flags.ssl_keyfile else None
         return {name: value for name, value in settings.items() if value is not None} | {"engine_routes": True}
 
     def private_flags(self, port: int) -> list[str]:

@@ -16,6 +16,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, BinaryIO
+from urllib.error import HTTPError
 
 from sweetspot.engines.request import Launch
 from sweetspot.engines.vocabulary import covering_tokenizer
@@ -147,8 +148,11 @@ def _copy(output: IO[bytes], tail: deque[bytes], sink: BinaryIO | None) -> None:
 def _becomes_healthy(running: RunningEngine, timeout_s: float) -> bool:
     deadline = time.monotonic() + timeout_s
     while time.monotonic() < deadline and running.process.poll() is None:
-        with suppress(OSError):
+        try:
             get(running.url.removesuffix("/v1") + "/health")
             return True
+        except OSError as error:
+            if isinstance(error, HTTPError) and error.code in (401, 403):  # it serves, but wants a key
+                return True
         time.sleep(0.25)
     return False

@@ -17,9 +17,10 @@ from serving.launch.command_line import CommandLine
 from serving.launch.hardware import Gpus, find_gpus, has_low_idle
 from serving.launch.profiles import choose_profile
 from sweetspot import InputError
+from sweetspot.engines import _becomes_healthy
 from tests.energy.helpers import H200, MEASUREMENTS
 from tests.energy.stand_ins import gpu, install_nvml
-from tests.gateway.harness import Site, serve_command, until
+from tests.gateway.harness import serve_command, until
 
 LAUNCH = ("--launch", "vllm", "--model", "org/model")
 WRAP = ("--", "vllm", "serve", "org/model")
@@ -48,35 +49,50 @@ def test_a_mistyped_ledger_does_not_open_a_wrapped_engine_and_the_readmes_comman
     assert "--ledger usage.db --allow-anonymous -- vllm serve" in (MEASUREMENTS.parent / "README.md").read_text()
 
 
-def test_the_gateway_takes_over_tls_and_takes_up_a_renewed_certificate_once_its_key_has_come(tmp_path, caplog):
-    def issue(key, certificate):
-        making = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=t -addext subjectAltName=IP:127.0.0.1"
-        subprocess.run([*making.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
-        return ssl.create_default_context(cafile=certificate)
+def issue(key, certificate):
+    making = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=t -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*making.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    return ssl.create_default_context(cafile=certificate)
 
-    def status(trusting):
-        return urllib.request.urlopen(f"https://127.0.0.1:{gateway.port}/v1/models", context=trusting).status
 
+def status(gateway, context):
+    try:
+        return urllib.request.urlopen(f"https://127.0.0.1:{gateway.port}/v1/models", context=context).status
+    except OSError:
+        return None
+
+
+def test_an_authority_that_is_taken_out_of_the_file_is_no_longer_trusted(site, tmp_path):
+    issue(key := tmp_path / "key", certificate := tmp_path / "server")
+    old, new, nameless = (ssl.create_default_context(cafile=certificate) for _ in range(3))
+    for name, client in (("old", old), ("new", new)):
+        issue(tmp_path / f"{name}.key", tmp_path / name)
+        client.load_cert_chain(tmp_path / name, tmp_path / f"{name}.key")
+    tls = {"certfile": str(certificate), "keyfile": str(key), "ca_certs": str(tmp_path / "old"), "cert_reqs": 2}
+    gateway = site.gateway(site.engine(), settings={"tls": tls})
+    assert [status(gateway, each) for each in (old, new, nameless)] == [200, None, None]
+    (tmp_path / "new").replace(tmp_path / "old")
+    until(lambda: status(gateway, new))
+    assert [status(gateway, each) for each in (old, nameless)] == [None, None]
+
+
+def test_the_gateway_takes_over_tls_and_takes_up_a_renewed_certificate_once_its_key_has_come(site, tmp_path, caplog):
+    assert "tls" not in CommandLine.wrapped([*WRAP[1:], "--ssl-ciphers=HIGH", "--ssl-cert-reqs=2"]).gateway_settings()
     key, certificate, cipher = tmp_path / "key.pem", tmp_path / "cert.pem", "ECDHE-RSA-AES128-GCM-SHA256"
     old, new = issue(key, certificate), issue(tmp_path / "new.key", tmp_path / "new.pem")
     flags = f"--ssl-keyfile={key}", f"--ssl-certfile={certificate}", f"--ssl-ciphers={cipher}"
     line = CommandLine.wrapped([*WRAP[1:], *flags])
     assert {"--ssl-keyfile=", "--ssl-certfile="} < set(line.private_flags(1))
-    site = Site()
-    try:
-        gateway = site.gateway(site.engine(), settings={"tls": line.gateway_settings()["tls"]})
-        (tmp_path / "new.pem").replace(certificate)
-        until(lambda: "the old certificate still serves" in caplog.text)
-        assert status(old) == 200
-        (tmp_path / "new.key").replace(key)
-        until(lambda: "can be loaded again" in caplog.text)
-        new.maximum_version = ssl.TLSVersion.TLSv1_2
-        assert status(new) == 200
-        new.set_ciphers(f"DEFAULT:!{cipher}")
-        with pytest.raises(OSError, match=r"SSL|reset"):
-            status(new)
-    finally:
-        site.close()
+    gateway = site.gateway(site.engine(), settings={"tls": line.gateway_settings()["tls"]})
+    (tmp_path / "new.pem").replace(certificate)
+    until(lambda: "the old certificate still serves" in caplog.text)
+    assert status(gateway, old) == 200
+    (tmp_path / "new.key").replace(key)
+    until(lambda: "can be loaded again" in caplog.text)
+    new.maximum_version = ssl.TLSVersion.TLSv1_2
+    assert status(gateway, new) == 200
+    new.set_ciphers(f"DEFAULT:!{cipher}")
+    assert status(gateway, new) is None
 
 
 @pytest.mark.slow
@@ -106,12 +122,16 @@ def test_mistakes_are_refused_before_an_engine_starts(words, message):
 def test_an_engine_that_would_refuse_every_request_ends_the_start():
     class Guarded(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.send_error(401) if self.path.startswith("/v1") else self.send_error(404)
+            self.send_error(401)
 
     with HTTPServer(("127.0.0.1", 0), Guarded) as server:
-        threading.Thread(target=server.handle_request).start()
+        engine = SimpleNamespace(
+            url=f"http://127.0.0.1:{server.server_port}/v1", process=SimpleNamespace(poll=lambda: None)
+        )
+        threading.Thread(target=lambda: [server.handle_request() for _ in range(2)], daemon=True).start()
+        assert _becomes_healthy(engine, 20)
         with pytest.raises(InputError, match=r"401\. Its --middleware"):
-            _facts(SimpleNamespace(url=f"http://127.0.0.1:{server.server_port}/v1"), None)
+            _facts(engine, None)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from concurrent.futures import Executor
 from contextlib import suppress
 from functools import partial
 
@@ -17,14 +18,14 @@ from serving.ledger.keys import add_caller, load_keys
 from serving.ledger.records import KEY_CACHE_S, Key
 from sweetspot import InputError
 
-_PATIENCE_S = 1.0
+_PATIENCE_S, _WAITS = 1.0, 10
 
 
 class Keyring:
     """Checks secrets against a copy at most `KEY_CACHE_S` old. While the ledger is down, the last copy holds."""
 
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, reader: Executor) -> None:
+        self._database, self._reader = database, reader
         self._revision = self._valid = 0
         self._keys: dict[str, Key] = {}
         self._digests: dict[int, str] = {}
@@ -119,18 +120,25 @@ class Keyring:
         return self._refreshing
 
     async def _freshen(self) -> None:
-        if time.monotonic() <= self._fresh_until_s:
-            return
-        refreshing = self._begin_refresh()
-        if not self._failing:
-            done, _ = await asyncio.wait([refreshing], timeout=_PATIENCE_S)
-            self._failing = self._failing or not done
+        """Wait for a copy that is new enough, which the read that is under way may not be.
+
+        The waits are short, so that a pause of this process uses up one of them and is not taken for an outage.
+        """
+        arrived_s, waits = time.monotonic(), 0
+        while arrived_s > self._fresh_until_s:
+            refreshing = self._begin_refresh()
+            self._failing = self._failing or waits == _WAITS
+            if self._failing:
+                return
+            await asyncio.wait([refreshing], timeout=_PATIENCE_S / _WAITS)
+            waits += 1
 
     async def _refresh(self) -> None:
         async with self._loading:
             asked_s = time.monotonic()
             try:
-                self._keep(*await asyncio.to_thread(self._database.read, load_keys, self._revision))
+                reading = self._reader.submit(self._database.read, load_keys, self._revision)
+                self._keep(*await asyncio.wrap_future(reading))
                 self._failing = False
             except Exception:  # the writer reports the outage
                 self._failing = True

@@ -39,11 +39,14 @@ class LedgerClient:
     def __init__(self, settings: AccountingSettings, keep_days: Callable[[], int | None]) -> None:
         """Open the ledger. Raises `InputError` if it cannot be read and written."""
         self.location, self._timeout_s = str(settings.ledger), settings.ledger_timeout_s
+        # Threads of their own, so that slow work holds up neither the keys, a key's own queries nor the leases.
+        self._threads = [ThreadPoolExecutor(count, "ledger") for count in (1, 2, _WORKERS, 1)]
+        key_reader, self._readers, self._reporters, self._renewer = self._threads
         with ExitStack() as cleanup:
             self._database = database = cleanup.enter_context(
                 opened(self.location, create=True, upgrade=True, timeout_s=self._timeout_s, fsync=settings.fsync)
             )
-            self.keyring, store = Keyring(database), Store(database, new_id(), settings.reservation_ttl_s)
+            self.keyring, store = Keyring(database, key_reader), Store(database, new_id(), settings.reservation_ttl_s)
             try:
                 store.commit(Batch(heartbeat=True))  # a ledger that is read-only shows now
             except Exception as error:
@@ -51,8 +54,6 @@ class LedgerClient:
             self._cleanup = cleanup.pop_all()
         self.writer = Writer(store, self._timeout_s)
         self._unreadable = Fault("The ledger can be read again.")
-        # Threads of their own, so that slow reports hold up neither a key's own queries nor the leases.
-        self._readers, self._reporters, self._renewer = (ThreadPoolExecutor(n, "ledger") for n in (2, _WORKERS, 1))
         self._processes: ProcessPoolExecutor | None = None
         chores = self._beat(settings.reservation_ttl_s / 4), retention.tidy_hourly(database, keep_days)
         self._chores = [asyncio.create_task(chore) for chore in chores]
@@ -66,7 +67,7 @@ class LedgerClient:
         for chore in self._chores:
             chore.cancel()
         await self.writer.close()
-        for pool in filter(None, (self._readers, self._reporters, self._renewer, self._processes)):
+        for pool in filter(None, (*self._threads, self._processes)):
             pool.shutdown(wait=False, cancel_futures=True)
         self._cleanup.close()
 

@@ -2,6 +2,7 @@ import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 
 import aiohttp
 import pytest
@@ -9,6 +10,7 @@ from aiohttp import web
 from playwright.sync_api import expect
 
 from serving.ledger.opening import opened
+from serving.savings.suggestions import Suggestion
 from tests.accounting.books import add_key, commit, row
 from tests.accounting.browser import chromium, sign_in
 from tests.accounting.rig import FaultyEngine, model
@@ -236,3 +238,19 @@ def test_two_gateways_on_postgresql_behind_a_proxys_prefix(page, cluster, site, 
     page.select_option("#period", "yesterday")
     expect(page.locator("#by-key")).to_have_text("Adding up…")
     expect(page.locator("#totals")).to_be_empty()
+
+
+def test_a_suggestion_says_how_long_it_keeps_the_first_word_back(page, sqlite_ledger, engines, gateways):
+    admin = add_key(sqlite_ledger, "root", admin=True)
+    gateway = gateways(model(engines()), ledger=sqlite_ledger)
+    gateway.ask(admin)
+    unread = Suggestion("m", "unread_pace_ms: 10", "Set it.", 50, 0.25, 0.1, 1.5, 2, 3)
+
+    def suggest(route):
+        route.fulfill(json=route.fetch().json() | {"suggestions": [asdict(unread)]})
+
+    page.route("**/savings?*", suggest)
+    page.goto(f"{gateway.url}/dashboard")
+    sign_in(page, admin)
+    expect(page.locator("#suggestions")).to_contain_text("The first word takes up to +1.5 s")
+    page.unroute_all(behavior="ignoreErrors")

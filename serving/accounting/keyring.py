@@ -3,7 +3,6 @@
 import asyncio
 import math
 import time
-from concurrent.futures import Executor
 from contextlib import suppress
 from functools import partial
 
@@ -16,16 +15,18 @@ from serving.faults import Fault
 from serving.ledger.database import Database
 from serving.ledger.keys import add_caller, load_keys
 from serving.ledger.records import KEY_CACHE_S, Key
+from serving.ledger.threads import WAITS, Threads
 from sweetspot import InputError
 
-_PATIENCE_S, _WAITS = 1.0, 10
+_PATIENCE_S = 1.0
 
 
 class Keyring:
     """Checks secrets against a copy at most `KEY_CACHE_S` old. While the ledger is down, the last copy holds."""
 
-    def __init__(self, database: Database, reader: Executor) -> None:
-        self._database, self._reader = database, reader
+    def __init__(self, database: Database, threads: Threads) -> None:
+        """It needs two `threads`, since a read must not wait for a new caller to be written."""
+        self._database, self._threads = database, threads
         self._revision = self._valid = 0
         self._keys: dict[str, Key] = {}
         self._digests: dict[int, str] = {}
@@ -36,7 +37,8 @@ class Keyring:
         self._fresh_until_s = -math.inf
         self._refreshing: asyncio.Task[None] | None = None
         self._loading, self._adding = asyncio.Lock(), asyncio.Lock()
-        self._failing = False
+        self._silent = False
+        """Whether the ledger has kept a read waiting in vain. Requests then wait for none until it answers."""
 
     @property
     def count(self) -> int | None:
@@ -68,8 +70,8 @@ class Keyring:
         return key
 
     def recover(self) -> None:
-        """Keep trying after a failure, or the first request after a quiet spell would meet the old copy."""
-        if self._failing:
+        """Keep asking a silent ledger, or the first request after a quiet spell would meet the old copy."""
+        if self._silent:
             self._begin_refresh()
 
     def _exactly(self, name: str, team: str | None) -> Key | None:
@@ -92,9 +94,9 @@ class Keyring:
             return None
         self._full.end()
         try:
-            if not self._failing:
+            if not self._silent:
                 with suppress(SQLAlchemyError):
-                    await asyncio.to_thread(add_caller, self._database, team, name)
+                    await self._threads.run(add_caller, self._database, team, name)
                     await self._refresh()
         except InputError as error:
             raise ApiError(400, "invalid_identity", f"The caller cannot be recorded: {error}.") from None
@@ -120,26 +122,23 @@ class Keyring:
         return self._refreshing
 
     async def _freshen(self) -> None:
-        """Wait for a copy that is new enough, which the read that is under way may not be.
-
-        The waits are short, so that a pause of this process uses up one of them and is not taken for an outage.
-        """
-        arrived_s, waits = time.monotonic(), 0
+        """Wait for a copy that is new enough. A read that is under way may have begun too early to give one."""
+        arrived_s = time.monotonic()
         while arrived_s > self._fresh_until_s:
             refreshing = self._begin_refresh()
-            self._failing = self._failing or waits == _WAITS
-            if self._failing:
+            for _ in range(WAITS):
+                if not (self._silent or refreshing.done()):
+                    await asyncio.wait([refreshing], timeout=_PATIENCE_S / WAITS)
+            if not refreshing.done():
+                self._silent = True
                 return
-            await asyncio.wait([refreshing], timeout=_PATIENCE_S / _WAITS)
-            waits += 1
 
     async def _refresh(self) -> None:
         async with self._loading:
             asked_s = time.monotonic()
             try:
-                reading = self._reader.submit(self._database.read, load_keys, self._revision)
-                self._keep(*await asyncio.wrap_future(reading))
-                self._failing = False
+                self._keep(*await self._threads.run(self._database.read, load_keys, self._revision))
+                self._silent = False
             except Exception:  # the writer reports the outage
-                self._failing = True
+                self._silent = time.monotonic() - asked_s > _PATIENCE_S / WAITS
             self._fresh_until_s = asked_s + KEY_CACHE_S

@@ -6,9 +6,10 @@ import os
 import signal
 import threading
 from collections.abc import Callable
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import ExitStack
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import ExitStack, closing
 from functools import cache
+from multiprocessing.connection import Connection
 from typing import TypeVar
 
 from sqlalchemy.exc import SQLAlchemyError
@@ -24,6 +25,7 @@ from serving.ledger.gateways import new_id
 from serving.ledger.opening import opened
 from serving.ledger.records import Batch, Lease, LeaseHolder
 from serving.ledger.store import Store
+from serving.ledger.threads import Threads
 from serving.ledger.writer import Writer
 
 MANY_KEYS = 200
@@ -39,14 +41,15 @@ class LedgerClient:
     def __init__(self, settings: AccountingSettings, keep_days: Callable[[], int | None]) -> None:
         """Open the ledger. Raises `InputError` if it cannot be read and written."""
         self.location, self._timeout_s = str(settings.ledger), settings.ledger_timeout_s
-        # Threads of their own, so that slow work holds up neither the keys, a key's own queries nor the leases.
-        self._threads = [ThreadPoolExecutor(count, "ledger") for count in (1, 2, _WORKERS, 1)]
-        key_reader, self._readers, self._reporters, self._renewer = self._threads
         with ExitStack() as cleanup:
             self._database = database = cleanup.enter_context(
                 opened(self.location, create=True, upgrade=True, timeout_s=self._timeout_s, fsync=settings.fsync)
             )
-            self.keyring, store = Keyring(database, key_reader), Store(database, new_id(), settings.reservation_ttl_s)
+            # Threads of their own, so that slow work holds up neither the keys, a key's own queries nor the leases.
+            for_keys, self._readers, self._reporters, self._renewer = (
+                cleanup.enter_context(closing(Threads(count))) for count in (2, 2, _WORKERS, 1)
+            )
+            self.keyring, store = Keyring(database, for_keys), Store(database, new_id(), settings.reservation_ttl_s)
             try:
                 store.commit(Batch(heartbeat=True))  # a ledger that is read-only shows now
             except Exception as error:
@@ -67,8 +70,6 @@ class LedgerClient:
         for chore in self._chores:
             chore.cancel()
         await self.writer.close()
-        for pool in filter(None, (*self._threads, self._processes)):
-            pool.shutdown(wait=False, cancel_futures=True)
         self._cleanup.close()
 
     async def read(self, query: Callable[..., Result], *arguments: object, everyone: bool = False) -> Result:
@@ -78,13 +79,13 @@ class LedgerClient:
         """
         try:
             if everyone and (self.keyring.count or 0) > MANY_KEYS:
-                context = multiprocessing.get_context("spawn")
-                self._processes = self._processes or ProcessPoolExecutor(_WORKERS, context, _begin_work)
-                running = self._processes.submit(_read, self.location, self._timeout_s, query, *arguments)
+                self._processes = self._processes or self._start_processes()
+                job = self._processes.submit(_read, self.location, self._timeout_s, query, *arguments)
+                running = asyncio.wrap_future(job)
             else:
                 threads = self._reporters if everyone else self._readers
-                running = threads.submit(self._database.read, query, *arguments)
-            result = await asyncio.wait_for(asyncio.wrap_future(running), 2 * self._timeout_s)
+                running = threads.run(self._database.read, query, *arguments)
+            result = await asyncio.wait_for(running, 2 * self._timeout_s)
         except BrokenExecutor:
             self._processes = None
             raise ledger_unavailable("the process that reads it has ended") from None
@@ -96,11 +97,15 @@ class LedgerClient:
 
     async def renew(self, applicant: LeaseHolder) -> Lease | None:
         """Renew the lease on a meter. None if the ledger cannot be reached, which the writer reports."""
-        running = asyncio.wrap_future(self._renewer.submit(leases.renew, self._database, applicant))
+        running = self._renewer.run(leases.renew, self._database, applicant)
         try:
             return await asyncio.wait_for(running, self._timeout_s)
         except (SQLAlchemyError, TimeoutError):
             return None
+
+    def _start_processes(self) -> ProcessPoolExecutor:
+        theirs, _ours = map(self._cleanup.enter_context, multiprocessing.Pipe(duplex=False))
+        return ProcessPoolExecutor(_WORKERS, multiprocessing.get_context("spawn"), _begin_work, (theirs,))
 
     async def _beat(self, every_s: float) -> None:
         """Keep this gateway's reservations from expiring."""
@@ -109,15 +114,13 @@ class LedgerClient:
             self.writer.pending().heartbeat = True
 
 
-def _begin_work() -> None:
-    """Give way to the gateway, leave Ctrl-C to it, and end when it does."""
+def _begin_work(pipe: Connection) -> None:
+    """Give way to the gateway, leave Ctrl-C to it, and end when its end of the `pipe` closes, even in a query."""
     os.nice(_NICENESS)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    gateway = multiprocessing.parent_process()
-    assert gateway is not None
 
     def follow() -> None:
-        gateway.join()
+        pipe.poll(None)
         os._exit(0)
 
     threading.Thread(target=follow, daemon=True).start()

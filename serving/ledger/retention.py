@@ -13,6 +13,7 @@ from serving.ledger.database import Database, describe
 from serving.ledger.records import id_prefix
 from serving.ledger.recount import are_missing, count_missing
 from serving.ledger.schema import requests, responses, totals, usage
+from serving.ledger.threads import Threads
 from serving.ledger.totals import BY_TEAM
 
 _ROWS_AT_ONCE = 1000  # which holds the ledger's lock for some milliseconds
@@ -21,18 +22,19 @@ _LEAST_HOURLY_DAYS = 60  # forecasts read the hourly totals of the latest weeks
 
 async def tidy_hourly(database: Database, keep_days: Callable[[], int | None]) -> None:
     """A gateway's chore: prune the ledger if a retention is set, and keep its totals whole."""
-    stopped = threading.Event()
+    stopped, thread = threading.Event(), Threads(1)
     try:
         while True:
             try:
-                await asyncio.to_thread(catch_up, database, int(time.time() // 86400) - 1)
+                await thread.run(catch_up, database, int(time.time() // 86400) - 1)
                 if (days := keep_days()) is not None:
-                    await asyncio.to_thread(prune, database, days, time.time(), stopped.is_set)
+                    await thread.run(prune, database, days, time.time(), stopped.is_set)
             except SQLAlchemyError as error:
                 log.warning("Cannot tidy the ledger, and will try again in an hour: %s", describe(error))
             await asyncio.sleep(3600)
     finally:
         stopped.set()
+        thread.close()
 
 
 def prune(database: Database, keep_days: int, now: float, stopping: Callable[[], bool] = lambda: False) -> int:

@@ -14,6 +14,7 @@ from serving.ledger.budgets import Claim, Denial, Grant
 from serving.ledger.database import describe
 from serving.ledger.records import Batch, Row
 from serving.ledger.store import Store
+from serving.ledger.threads import WAITS
 
 logger = logging.getLogger("sweetspot.ledger")
 
@@ -114,7 +115,7 @@ class Writer:
         if self._closed:
             return
         self._current, self._next = self._next, _Round()
-        self._set_timer(self._loop.call_later(self._timeout_s, self._timed_out))
+        self._wait(WAITS)
         self._queue.put(self._current.batch)
 
     def _set_timer(self, timer: asyncio.TimerHandle | None) -> None:
@@ -160,8 +161,10 @@ class Writer:
         # A long backlog makes each attempt dear, so it is offered less often.
         self._set_timer(self._loop.call_later(_RETRY_S + self.backlog / _RETRIED_ROWS_PER_S, self._send))
 
-    def _timed_out(self) -> None:
-        if self._current and self.available:
+    def _wait(self, waits_left: int) -> None:
+        if self._current and waits_left:
+            self._set_timer(self._loop.call_later(self._timeout_s / WAITS, self._wait, waits_left - 1))
+        elif self._current and self.available:
             self._mark_unavailable(f"no answer in {self._timeout_s:g} s")
 
     def _mark_unavailable(self, reason: str) -> None:

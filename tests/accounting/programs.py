@@ -94,10 +94,12 @@ def pgbouncer(cluster):
 
 
 class Cable:
-    """A way to a port of this machine that can be cut."""
+    """A way to a port of this machine that can be cut. While `flowing` is clear, the other end seems frozen."""
 
     def __init__(self, port):
         self._target, self._ends, self._whole = port, set(), True
+        self.flowing = threading.Event()
+        self.flowing.set()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
@@ -113,6 +115,7 @@ class Cable:
 
     def close(self):
         self.cut()
+        self.flowing.set()
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
 
@@ -135,7 +138,7 @@ class Cable:
 
     def _pump(self, source, sink):
         with suppress(OSError):
-            while (data := source.recv(65536)) and self._whole:
+            while (data := source.recv(65536)) and self.flowing.wait() and self._whole:
                 sink.sendall(data)
         with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)

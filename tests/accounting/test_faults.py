@@ -1,11 +1,19 @@
 """Budgets hold, and lock nobody out, when clocks jump and when gateways lose their ledger."""
 
+import asyncio
+import threading
 import time
 from contextlib import closing
+from types import SimpleNamespace
 
+from serving.accounting.ledger_client import MANY_KEYS
+from serving.ledger import keys
+from serving.ledger.opening import opened
+from serving.ledger.writer import Writer
 from serving.metering.history import MeterHour, Series
 from tests.accounting.books import add_key, balance, totals
 from tests.accounting.programs import Cable
+from tests.accounting.rig import model
 from tests.gateway.harness import until
 
 
@@ -47,3 +55,37 @@ def test_a_gateway_that_is_cut_off_keeps_its_reservations(site, cluster):
         until(lambda: totals(ledger)["requests"] == served + 3)
         first.stop()
     assert served > 0 and balance(ledger)["spent_joules"] <= 300 and balance(ledger)["reserved_joules"] == 0
+
+
+def test_a_gateway_stops_though_its_ledger_is_frozen(cluster, engines, gateways):
+    ledger = cluster.new_database()
+    admin = add_key(ledger, "root", admin=True)
+    with opened(ledger, writes=True) as database:
+        secrets = [keys.add_key(database, f"key {n}") for n in range(MANY_KEYS)]
+    with closing(Cable(cluster.port)) as cable:
+        through_cable = ledger.replace(str(cluster.port), str(cable.port))
+        gateway = gateways(model(engines(), metered=True), ledger=through_cable, ledger_timeout_s=1)
+        until(lambda: gateway.call("/v1/energy/usage", key=admin)[0] == 200, 60)
+        cable.flowing.clear()
+        assert [gateway.call("/v1/energy/usage", key=key)[0] for key in (admin, secrets[0])] == [503, 503]
+        assert gateway.ask(admin)[0] == 200
+        gateway.stop()
+    log = "".join(gateway.log)
+    assert gateway.process.returncode == 0 and "Not in the ledger" in log and "Traceback" not in log
+
+
+def test_a_pause_of_the_gateway_does_not_time_a_commit_out():
+    answering = threading.Event()
+    store = SimpleNamespace(commit=lambda batch: answering.wait(10) and [], close=lambda: None)
+
+    async def main():
+        writer = Writer(store, timeout_s=1)
+        committed = writer.committed()
+        await asyncio.sleep(0)
+        time.sleep(1.1)
+        await asyncio.sleep(0.01)
+        answering.set()
+        await writer.close()
+        return await committed, writer.failures
+
+    assert asyncio.run(main()) == (True, 0)

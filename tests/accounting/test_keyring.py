@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 
@@ -13,6 +14,7 @@ from serving.errors import ApiError
 from serving.ledger import keys
 from serving.ledger.opening import opened
 from serving.ledger.records import KEY_CACHE_S
+from serving.ledger.threads import Threads
 from tests.accounting.books import add_key
 
 
@@ -20,8 +22,8 @@ class Rig:
     """A keyring with one key. While `answering` is clear, the ledger's answers are kept back."""
 
     def __init__(self, database, secret):
-        self.database, self.secret, self.reader = database, secret, ThreadPoolExecutor(1)
-        self.keyring = module.Keyring(database, self.reader)
+        self.database, self.secret, self.threads = database, secret, Threads(2)
+        self.keyring = module.Keyring(database, self.threads)
         self.has_read, self.answering = threading.Event(), threading.Event()
         self.answering.set()
 
@@ -33,7 +35,7 @@ class Rig:
 
     def close(self):
         self.answering.set()
-        self.reader.shutdown()
+        self.threads.close()
 
     async def revoke(self):
         keys.revoke_key(self.database, "alice")
@@ -111,3 +113,32 @@ def test_the_last_copy_holds_while_the_ledger_is_silent_and_no_longer(rig):
                 await asyncio.sleep(0.01)
 
     asyncio.run(main())
+
+
+def test_the_first_request_after_an_outage_meets_the_new_keys(rig, monkeypatch):
+    async def main():
+        with monkeypatch.context() as outage:
+            outage.setattr(module, "load_keys", Mock(side_effect=ConnectionRefusedError))
+            assert await rig.admits()
+        await rig.revoke()
+        return await rig.admits()
+
+    monkeypatch.setattr(module, "_PATIENCE_S", 10)
+    assert not asyncio.run(main())
+
+
+def test_each_read_of_a_slow_ledger_is_waited_for(rig, monkeypatch):
+    def slowly(*arguments):
+        found = rig.load_keys(*arguments)
+        time.sleep(1.3)
+        return found
+
+    async def main():
+        earlier = await rig.asking()
+        await rig.revoke()
+        rig.answering.set()
+        return await rig.admits(), await earlier
+
+    monkeypatch.setattr(module, "load_keys", slowly)
+    monkeypatch.setattr(module, "_PATIENCE_S", 2)
+    assert asyncio.run(main()) == (False, True)

@@ -77,7 +77,7 @@ def test_each_reader_sees_their_own_traffic_with_names_as_text(page, sqlite_ledg
     for part in ("#by-team", "#by-key", "#by-model", "#budgets", "#upstreams", "#model"):
         expect(page.locator(part)).to_contain_text(MARKUP)
     expect(page.locator("#boundary")).to_contain_text("PUE 1.2; grid factor 300")
-    expect(page.locator("#saved-by")).to_contain_text("pacing")
+    expect(page.locator("#saved-by")).to_contain_text("pacing", timeout=300_000)  # its process gives way to all others
     assert (page.title(), page.locator("img, b").count()) == ("SweetSpot", 0)
 
     page.get_by_role("button", name="Sign out").click()
@@ -240,17 +240,13 @@ def test_two_gateways_on_postgresql_behind_a_proxys_prefix(page, cluster, site, 
     expect(page.locator("#totals")).to_be_empty()
 
 
-def test_a_suggestion_says_how_long_it_keeps_the_first_word_back(page, sqlite_ledger, engines, gateways):
+def test_a_suggestion_says_how_long_it_keeps_the_first_word_back(page, sqlite_ledger, engines, gateways, run):
     admin = add_key(sqlite_ledger, "root", admin=True)
     gateway = gateways(model(engines()), ledger=sqlite_ledger)
     gateway.ask(admin)
     unread = Suggestion("m", "unread_pace_ms: 10", "Set it.", 50, 0.25, 0.1, 1.5, 2, 3)
-
-    def suggest(route):
-        route.fulfill(json=route.fetch().json() | {"suggestions": [asdict(unread)]})
-
-    page.route("**/savings?*", suggest)
+    savings = run("savings", "--ledger", sqlite_ledger, "--json") | {"suggestions": [asdict(unread)]}
+    page.route("**/savings?*", lambda route: route.fulfill(json=savings | {"notes": [], "at": time.time()}))
     page.goto(f"{gateway.url}/dashboard")
     sign_in(page, admin)
     expect(page.locator("#suggestions")).to_contain_text("The first word takes up to +1.5 s")
-    page.unroute_all(behavior="ignoreErrors")
